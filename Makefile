@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+BENCH ?= demo experts float32 bfloat16
+
+.PHONY: serve test lint bench gpu-check
+
+serve: .venv/installed
+	$(BIN)/splitreel serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -u benchmarks/run.py $(BENCH) --json results/bench.json
+
+# Installs nothing, so that it runs where there is no network. -P keeps the folder kernels/ from shadowing
+# Hugging Face's package of that name.
+GPU_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/engine:$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	@$(GPU_PYTHON) -P -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(GPU_PYTHON) -P -m pytest -m gpu tests/kernels tests/engine --junitxml results/gpu-tests.xml; tests=$$?; \
+	$(GPU_PYTHON) -u benchmarks/run.py gpu-experts gpu-video --json results/gpu-check.json && exit $$tests
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed

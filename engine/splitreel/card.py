@@ -1,0 +1,91 @@
+"""The model card: a checkpoint's defaults and limits, and the requests that they allow."""
+
+import secrets
+
+from splitreel.errors import RequestError
+from splitreel.request import Count, ResolvedRequest, VideoRequest, VideoSettings
+from splitreel.schema import Frozen
+
+DRAWN_SEEDS = 2**32  # small enough to survive a JavaScript client, whose numbers are doubles
+
+
+class Limits(Frozen):
+    max_pixels: int = 1920 * 1088
+    max_frames: Count = 241
+    max_steps: Count = 200
+
+
+class CardFile(Frozen):
+    """A `splitreel.json`, or a file given as `--model-card`."""
+
+    defaults: VideoSettings = VideoSettings()
+    limits: Limits = Limits()
+
+
+class Abilities(Frozen):
+    """What the architecture fixes, and no card can change."""
+
+    width_multiple: int
+    height_multiple: int
+    frame_multiple: int  # frame counts are a multiple of this, plus one
+    max_side: int
+    max_prompt_tokens: int
+    two_transformers: bool
+    routed_experts: bool
+
+
+class ModelCard(Frozen):
+    defaults: VideoSettings
+    limits: Limits
+    abilities: Abilities
+    sources: tuple[str, ...]
+
+    def overlaid(self, file: CardFile, source: str) -> "ModelCard":
+        return ModelCard(
+            defaults=self.defaults.overlaid(file.defaults),
+            limits=self.limits.model_copy(update=file.limits.model_dump(exclude_unset=True)),
+            abilities=self.abilities,
+            sources=(*self.sources, source),
+        )
+
+    def summary(self) -> str:
+        defaults = self.defaults.model_dump(exclude_none=True, exclude={"negative_prompt"})
+        listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
+        return f"defaults from {', then '.join(self.sources)}: {listed}"
+
+    def nearest_frame_count(self, frames: float) -> int:
+        multiple = self.abilities.frame_multiple
+        return max(0, int((frames - 1) / multiple + 0.5)) * multiple + 1
+
+    def resolve(self, request: VideoRequest) -> ResolvedRequest:
+        """Fill in the defaults, and refuse what the model cannot make exactly as asked."""
+        fields = self.defaults.overlaid(request).model_dump(exclude_none=True)
+        fields.setdefault("seed", secrets.randbelow(DRAWN_SEEDS))
+        if self.abilities.two_transformers:
+            fields.setdefault("guidance_scale_2", fields["guidance_scale"])
+        resolved = ResolvedRequest(prompt=request.prompt, **fields)
+        self._check(resolved)
+        return resolved
+
+    def _check(self, request: ResolvedRequest) -> None:
+        limits, abilities = self.limits, self.abilities
+        if request.width * request.height > limits.max_pixels:
+            size = f"{request.width}x{request.height} is {request.width * request.height} pixels"
+            raise RequestError(f"{size}, over the limit of {limits.max_pixels}", "width")
+        _check_range("width", request.width, abilities.max_side, abilities.width_multiple)
+        _check_range("height", request.height, abilities.max_side, abilities.height_multiple)
+        _check_range("num_frames", request.num_frames, limits.max_frames, abilities.frame_multiple, offset=1)
+        _check_range("num_inference_steps", request.num_inference_steps, limits.max_steps)
+        if request.guidance_scale_2 is not None and not abilities.two_transformers:
+            raise RequestError("guidance_scale_2 needs a model with two transformers; this has one", "guidance_scale_2")
+        if request.expert_budget < 1 and not abilities.routed_experts:
+            raise RequestError("expert_budget below 1 needs routed experts; this model has none", "expert_budget")
+
+
+def _check_range(name: str, value: int, limit: int, multiple: int = 1, offset: int = 0) -> None:
+    if value > limit:
+        raise RequestError(f"{name} {value} is over the limit of {limit}", name)
+    if excess := (value - offset) % multiple:
+        nearest = " or ".join(str(n) for n in (value - excess, value - excess + multiple) if 0 < n <= limit)
+        rule = f"a multiple of {multiple}" + (f", plus {offset}" if offset else "")
+        raise RequestError(f"{name} must be {rule}, and {value} is not: use {nearest}", name)

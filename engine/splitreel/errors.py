@@ -1,0 +1,29 @@
+"""Failures whose message names the cause, in one line that is fit to show a user."""
+
+
+class SplitreelError(Exception):
+    pass
+
+
+class CheckpointError(SplitreelError, ValueError):
+    """The model cannot be found, or its files do not make a model."""
+
+
+class OptionError(SplitreelError, ValueError):
+    """An option is wrong, or this machine cannot honour it."""
+
+
+class RequestError(SplitreelError, ValueError):
+    """The model cannot make what was asked. `param` is the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class GenerationError(SplitreelError, RuntimeError):
+    """One video failed, and the engine is still good for the next."""
+
+    def __init__(self, message: str, code: str = "generation_failed") -> None:
+        super().__init__(message)
+        self.code = code

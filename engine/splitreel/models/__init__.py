@@ -1,0 +1,1 @@
+"""The networks, as plain maths under their checkpoints' keys."""

@@ -1,0 +1,24 @@
+"""What a model is handed on each call, so that it holds no state and no opinion about where it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from splitreel.moe.tally import RoutingTally
+from splitreel_kernels import TORCH, Kernels
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Tensors are [B, tokens, heads, head width]. `bias` [1, 1, 1, keys] is added to the logits."""
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(*heads_first, attn_mask=bias).transpose(1, 2)  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    kernels: Kernels = TORCH
+    self_attention: Callable[[Tensor, Tensor, Tensor], Tensor] = attention
+    expert_budget: float = 1.0
+    tally: RoutingTally | None = None

@@ -1,0 +1,41 @@
+"""Prompts to umT5's hidden states."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+
+from splitreel.errors import CheckpointError
+from splitreel.models.config import TEXT_TOKENS, TextEncoderConfig
+
+
+def build_umt5(config: TextEncoderConfig) -> nn.Module:
+    model: nn.Module = UMT5EncoderModel(UMT5Config.from_dict(config.model_dump() | {"tie_word_embeddings": True}))
+    return model
+
+
+class TextEncoder:
+    def __init__(self, model: nn.Module, tokenizer: Path) -> None:
+        self.model = model
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer, local_files_only=True, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises no narrower type
+            raise CheckpointError(f"cannot read the tokenizer in {tokenizer}: {error}") from error
+        self._negative: tuple[str, Tensor] | None = None
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.tokenizer(text, verbose=False).input_ids)
+
+    def encode(self, text: str) -> Tensor:
+        """[tokens, width]. The encoder would mask any padding, so none is computed."""
+        ids = self.tokenizer(text, truncation=True, max_length=TEXT_TOKENS).input_ids
+        device = next(self.model.parameters()).device
+        hidden: Tensor = self.model(torch.tensor([ids], device=device)).last_hidden_state
+        return hidden[0]
+
+    def encode_negative(self, text: str) -> Tensor:
+        """Remembers its last result, since most requests keep the default negative prompt."""
+        if self._negative is None or self._negative[0] != text:
+            self._negative = text, self.encode(text)
+        return self._negative[1]

@@ -1,0 +1,1 @@
+"""The one sparse layer: route, dispatch, experts, combine."""

@@ -1,0 +1,61 @@
+"""Which experts each token gets, and their weights. Float32 throughout, with no value read by the host."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from splitreel.moe.config import MoEConfig
+from splitreel_kernels import DROPPED, Choices
+
+
+def score(x: Tensor, router: Tensor, config: MoEConfig) -> Tensor:
+    """[B, T, I] → [B, T, E]."""
+    x = x.float()
+    if config.cosine_scale is None:
+        logits = F.linear(x, router)
+    else:
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-12)
+        logits = F.linear(x, F.normalize(router, dim=-1)) * (config.cosine_scale / lengths)
+    return logits.sigmoid() if config.score == "sigmoid" else logits.softmax(-1)
+
+
+def top_experts(values: Tensor, k: int) -> Tensor:
+    """The indices of the k highest values, best first. Ties go to the lower index, which `topk` does not promise."""
+    bits = values.detach().view(torch.int32)
+    ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # integers in the same order as the floats
+    count = values.shape[-1]
+    return (ordered.long() * count - torch.arange(count, device=values.device)).topk(k).indices
+
+
+def drop(experts: Tensor, scores: Tensor, config: MoEConfig, budget: float) -> Tensor:
+    """Mark the choices [B, T, K] that capacity or the budget leave out. Each branch is judged alone."""
+    if config.capacity_factor is None and budget == 1:
+        return experts
+    branches, tokens, k = experts.shape
+    urgency = scores.amax(-1) if config.batch_priority else scores.new_zeros(branches, tokens)
+    token_order = urgency.argsort(dim=1, descending=True, stable=True)[..., None].expand_as(experts)
+    queue = experts.gather(1, token_order).mT.flatten(1)  # all first choices, then all second choices, ...
+
+    kept = torch.ones_like(queue, dtype=torch.bool)
+    if config.capacity_factor is not None:
+        capacity = math.ceil(min(tokens * k * config.capacity_factor / scores.shape[-1], tokens))
+        by_expert, places = queue.sort(dim=1, stable=True)
+        # A choice is over capacity if the one `capacity` places ahead of it is for the same expert.
+        kept.scatter_(1, places[:, capacity:], by_expert[:, capacity:] != by_expert[:, :-capacity])
+    if budget < 1:
+        kept &= kept.cumsum(1) <= math.ceil(budget * tokens * k)
+    return experts.scatter(1, token_order, queue.where(kept, DROPPED).view(branches, k, tokens).mT)
+
+
+def choose(scores: list[Tensor], biases: list[Tensor], config: MoEConfig, budget: float) -> list[Choices]:
+    """Each group's choices, with the branches flattened into the tokens."""
+    groups = zip(scores, biases, config.groups, strict=True)
+    experts = [top_experts(s + bias, group.top_k) for s, bias, group in groups]
+    weights = [s.gather(-1, chosen) for s, chosen in zip(scores, experts, strict=True)]
+    total = torch.cat(weights, -1).sum(-1, keepdim=True).clamp_min(1e-38) if config.normalize else 1.0
+    return [
+        Choices(drop(chosen, s, config, budget).flatten(0, 1), (weight / total * config.route_scale).flatten(0, 1))
+        for chosen, s, weight in zip(experts, scores, weights, strict=True)
+    ]

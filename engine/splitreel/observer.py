@@ -1,0 +1,28 @@
+"""Following a generation as it runs."""
+
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from splitreel.sampling.state import ResumeState
+
+Stage = Literal["text", "denoise", "decode"]
+Frames = NDArray[np.uint8]  # [frames, height, width, 3]
+
+
+class Observer:
+    """Override what you need. An exception from any method ends the generation and leaves the engine usable."""
+
+    def progress(self, stage: Stage, done: int, total: int) -> None:
+        """Called as a stage begins, and after each of its prompts, steps or latent frames."""
+
+    def heartbeat(self) -> None:
+        """Called after each block of the transformer and of the VAE."""
+
+    def resumable(self, state: "ResumeState") -> None:
+        """Called after each step. The state is never changed afterwards, and costs nothing until it is saved."""
+
+    def frames(self, frames: Frames) -> None:
+        """Called with the next few frames as soon as they are decoded."""

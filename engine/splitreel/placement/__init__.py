@@ -1,0 +1,1 @@
+"""What is done to a model from outside: devices, kernels, fusion and weights."""

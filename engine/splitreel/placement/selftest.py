@@ -1,0 +1,32 @@
+"""The start-up check: the loaded model runs on a small input, with each kernel compared to its twin.
+
+That covers exactly the widths and dtypes that requests will use, and compiles them before the first one.
+"""
+
+import torch
+
+from splitreel.errors import OptionError
+from splitreel.models.runtime import Runtime
+from splitreel.placement.loading import Networks
+from splitreel.placement.target import Target
+from splitreel.sampling.denoise import predict
+from splitreel_kernels.check import checked
+
+GRID = (2, 5, 7)  # tokens in time, height and width: two branches of these fill one tile and part of a second
+
+
+def check_kernels(networks: Networks, target: Target) -> None:
+    run = Runtime(checked(target.kernels))
+    try:
+        texts = [networks.text.encode(text) for text in ("a fox runs through snow", "")]
+        for model in networks.transformers:
+            sizes = [tokens * patch for tokens, patch in zip(GRID, model.config.patch_size, strict=True)]
+            noise = torch.randn(1, model.config.in_channels, *sizes, generator=torch.Generator().manual_seed(0))
+            latents, timestep = noise.to(target.device), torch.tensor(500, device=target.device)
+            predict(model, latents, timestep, model.prepare(texts, latents.shape, run), run, lambda: None)
+        list(networks.vae(latents[..., :2, :2], run.kernels, lambda: None))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a mismatch, or one of the many ways in which Triton fails to build a kernel
+        cause = " ".join(str(error).split())[-400:]
+        raise OptionError(f"the Triton kernels failed their check ({cause}): start with --kernels torch") from error

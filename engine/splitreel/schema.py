@@ -1,0 +1,49 @@
+"""The base of all settings, and reading them from JSON."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from splitreel.errors import CheckpointError
+
+Model = TypeVar("Model", bound=BaseModel)
+T = TypeVar("T")
+
+Caseless = Annotated[T, BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def describe(error: ValidationError) -> str:
+    """One line that names each field at fault. It leaves the values out, since they may be prompts or keys."""
+    problems = []
+    for problem in error.errors()[:5]:
+        field = ".".join(str(part) if str(part).isprintable() else ascii(part) for part in problem["loc"])
+        message = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
+        message = message.removeprefix("Value error, ")
+        problems.append(f"{field[:80]}: {message}" if field else message)
+    return "; ".join(problems)
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A mapping of the pairs, unless a key has two different values, of which one would be dropped unseen."""
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) is not value and result[key] != value:
+            raise ValueError(f"{key[:80]!a} is given twice, with different values")
+    return result
+
+
+def read_json(path: Path, model: type[Model]) -> Model:
+    try:
+        return model.model_validate(json.loads(path.read_bytes(), object_pairs_hook=unique_keys))
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except ValidationError as error:
+        raise CheckpointError(f"{path}: {describe(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error

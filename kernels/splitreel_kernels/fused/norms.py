@@ -1,0 +1,88 @@
+"""Row-wise kernels: one read and one write of each token. A program takes ROWS whole rows."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+PROGRAM_ELEMENTS = 4096
+
+
+@triton.jit
+def _rows(count: int, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    return row, column, (row < count) & (column < D)
+
+
+@triton.jit(do_not_specialize=["count", "rows_per_vector"])
+def _norm_modulate(
+    out: tl.tensor, x: tl.tensor, scale: tl.tensor, shift: tl.tensor, eps: float, count: int, rows_per_vector: int,
+    D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _rows(count, D, ROWS, BLOCK)
+    value = tl.load(x + row * D + column, inside, 0.0).to(tl.float32)
+    centred = tl.where(inside, value - tl.sum(value, 1)[:, None] / D, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / D + eps)
+    vector = row // rows_per_vector * D + column
+    tl.store(out + row * D + column, normed * tl.load(scale + vector, inside) + tl.load(shift + vector, inside), inside)
+
+
+@triton.jit(do_not_specialize=["count", "rows_per_vector"])
+def _gate_residual(
+    out: tl.tensor, x: tl.tensor, update: tl.tensor, gate: tl.tensor, count: int, rows_per_vector: int,
+    D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _rows(count, D, ROWS, BLOCK)
+    at = row * D + column
+    gated = tl.load(update + at, inside).to(tl.float32) * tl.load(gate + row // rows_per_vector * D + column, inside)
+    tl.store(out + at, tl.load(x + at, inside).to(tl.float32) + gated, inside)
+
+
+@triton.jit(do_not_specialize=["count", "tokens"])
+def _rms_norm_rope(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, rope: tl.tensor, eps: float, count: int, tokens: int,
+    X_STRIDE: tl.constexpr, HEAD: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, inside = _rows(count, D, ROWS, BLOCK)
+    value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
+    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / D + eps)
+    value *= tl.load(weight + column, column < D, 0.0).to(tl.float32)
+    if rope is not None:
+        turn = tl.load(rope + row % tokens * HEAD + column % HEAD, inside, 0.0)
+        cos, sin = tl.split(tl.reshape(turn, (ROWS, BLOCK // 2, 2)))
+        real, imaginary = tl.split(tl.reshape(value, (ROWS, BLOCK // 2, 2)))
+        value = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (ROWS, BLOCK))
+    tl.store(out + row * D + column, value, inside)
+
+
+def _launch(kernel: triton.JITFunction, like: Tensor, *args: Any, **named: Any) -> Tensor:
+    out = like.new_empty(like.shape)
+    count, width = like.shape[:-1].numel(), like.shape[-1]
+    block = triton.next_power_of_2(width)
+    rows = max(1, PROGRAM_ELEMENTS // block)
+    kernel[(triton.cdiv(count, rows),)](out, *args, **named, count=count, D=width, ROWS=rows, BLOCK=block, num_warps=8)
+    return out
+
+
+def _rows_per_vector(x: Tensor, vectors: Tensor) -> int:
+    return x.shape[:-1].numel() // len(vectors)
+
+
+def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    operands = x.contiguous(), scale.contiguous(), shift.contiguous()
+    return _launch(_norm_modulate, x, *operands, eps, rows_per_vector=_rows_per_vector(x, scale))
+
+
+def gate_residual(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    operands = x.contiguous(), update.contiguous(), gate.contiguous()
+    return _launch(_gate_residual, x, *operands, rows_per_vector=_rows_per_vector(x, gate))
+
+
+def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, rope: Tensor | None) -> Tensor:
+    rows = x.flatten(0, -2)  # a third of a fused QKV is read where it lies
+    if rows.stride(1) != 1:
+        rows = rows.contiguous()
+    head = 0 if rope is None else 2 * rope.shape[1]
+    return _launch(_rms_norm_rope, x, rows, weight, rope, eps, tokens=x.shape[-2], X_STRIDE=rows.stride(0), HEAD=head)

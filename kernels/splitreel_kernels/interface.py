@@ -1,0 +1,45 @@
+"""What a set of kernels offers.
+
+Shapes, here and in the engine: B guidance branches, T tokens of one branch, N = B·T, D channels, E experts,
+K choices of a token, S slots, and I, W, O for a feed-forward network's input, hidden and output widths.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+DROPPED = -1
+
+
+class FeedForwardWeights(NamedTuple):
+    """down(gelu_tanh(up(x))) or, with `gate`, down(silu(gate(x)) · up(x)).
+
+    A pool of experts has the same tensors with a leading axis of S slots.
+    """
+
+    up: Tensor  # [W, I]
+    up_bias: Tensor | None  # [W]
+    down: Tensor  # [O, W]
+    down_bias: Tensor | None  # [O]
+    gate: Tensor | None = None  # [W, I]
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "FeedForwardWeights":
+        return self._make(None if tensor is None else change(tensor) for tensor in self)
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # [N, K] int64: distinct experts in each row, or DROPPED
+    weights: Tensor  # [N, K] float32
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The operations that exist twice. The twins' docstrings define them."""
+
+    name: str
+    norm_modulate: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    gate_residual: Callable[[Tensor, Tensor, Tensor], Tensor]
+    rms_norm_rope: Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
+    add_experts: Callable[[Tensor, Tensor, Choices, FeedForwardWeights, Tensor], None]
