@@ -11,7 +11,7 @@ import transformers
 
 import expert_layer
 import whole_video
-from splitreel_kernels.dense import NATIVE_BFLOAT16
+from splitreel_kernels.cpu import NATIVE_BFLOAT16
 
 BENCHMARKS = {
     "demo": lambda: whole_video.demo(repeats=3),

@@ -10,7 +10,7 @@ from diffusers import WanPipeline
 from splitreel import Engine, VideoRequest
 from splitreel.checkpoints.locate import DEMO
 from splitreel.video.mp4 import stream_mp4
-from splitreel_kernels.dense import NATIVE_BFLOAT16
+from splitreel_kernels.cpu import NATIVE_BFLOAT16
 from synthetic import WAN_1_3B, WAN_14B, recipe, write_sparse, write_wan
 from timing import now, race, row
 

@@ -5,7 +5,8 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from splitreel_kernels.dense import compute_dtype, feed_forward
+from splitreel_kernels.cpu import compute_dtype
+from splitreel_kernels.dense import feed_forward
 from splitreel_kernels.interface import DROPPED, Choices, FeedForwardWeights
 
 
