@@ -9,7 +9,7 @@ from diffusers import WanPipeline
 
 from splitreel import Engine, VideoRequest
 from splitreel.checkpoints.locate import DEMO
-from splitreel.video.mp4 import stream_mp4
+from splitreel.video.mp4 import Mp4Stream
 from splitreel_kernels.cpu import NATIVE_BFLOAT16
 from synthetic import WAN_1_3B, WAN_14B, recipe, write_sparse, write_wan
 from timing import now, race, row
@@ -78,13 +78,13 @@ def first_bytes_share(engine, latents, width, height):
     """How far into a decode the first encoded frame leaves ffmpeg."""
     arrivals = []
 
-    def frames():
+    start = now()
+    with (
+        torch.inference_mode(),
+        Mp4Stream(width, height, 16, lambda data: b"mdat" in data and arrivals.append(now())) as mp4,
+    ):
         for pixels in engine.networks.vae(latents, engine.target.kernels, lambda: None):
-            yield pixels.clamp(-1, 1).add(1).mul(127.5).byte().cpu().numpy()
-
-    with torch.inference_mode():
-        start = now()
-        stream_mp4(frames(), width, height, 16, lambda data: b"mdat" in data and arrivals.append(now()))
+            mp4.write(pixels.clamp(-1, 1).add(1).mul(127.5).byte().cpu().numpy())
     return (arrivals[0] - start) / (now() - start)
 
 

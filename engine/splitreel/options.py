@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -12,18 +12,16 @@ DTYPE_ALIASES = {"bf16": "bfloat16", "fp32": "float32"}
 
 
 class EngineOptions(Frozen):
-    model: Annotated[str, Field(min_length=1, description="A folder or hub id in the diffusers layout, or 'demo'.")] = (
-        "demo"
+    model: str = Field(default="demo", min_length=1, description="A folder or hub id in the diffusers layout, or demo.")
+    revision: str | None = Field(default=None, description="A hub model's commit, tag or branch.")
+    model_card: Path | None = Field(default=None, description="A JSON file that overrides defaults and limits.")
+    devices: tuple[str, ...] = Field(default=("auto",), min_length=1, description="auto, cpu or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto", description="float32 or bfloat16. auto is bfloat16 on CUDA."
     )
-    revision: Annotated[str | None, Field(description="A hub model's commit, tag or branch.")] = None
-    model_card: Annotated[Path | None, Field(description="A JSON file that overrides defaults and limits.")] = None
-    devices: Annotated[tuple[str, ...], Field(min_length=1, description="auto, cpu or cuda:N.")] = ("auto",)
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16"], Field(description="auto is bfloat16 on CUDA and float32 on a CPU.")
-    ] = "auto"
-    kernels: Annotated[
-        Caseless[Literal["auto", "triton", "torch"]], Field(description="auto is triton on CUDA and torch on a CPU.")
-    ] = "auto"
+    kernels: Caseless[Literal["auto", "triton", "torch"]] = Field(
+        default="auto", description="triton or torch. auto is triton on CUDA."
+    )
 
     @field_validator("model", mode="before")
     @classmethod

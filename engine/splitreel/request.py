@@ -31,20 +31,22 @@ Preset = Caseless[Literal["exact"]]
 class VideoSettings(Frozen):
     """A request without its prompt: what a model card gives defaults for."""
 
-    negative_prompt: Text | None = None
-    width: Count | None = None
-    height: Count | None = None
-    num_frames: Count | None = None
-    fps: Fps | None = None
-    num_inference_steps: Count | None = None
-    guidance_scale: Guidance | None = None
-    guidance_scale_2: Guidance | None = None
-    flow_shift: Shift | None = None
-    sampler: Sampler | None = None
-    seed: Seed | None = None
-    expert_budget: Share | None = None
-    preset: Preset | None = None
-    truncate_prompt: bool | None = None
+    negative_prompt: Text | None = Field(default=None, description="What the video should not show. Empty is a value.")
+    width: Count | None = Field(default=None, description="In pixels.")
+    height: Count | None = Field(default=None, description="In pixels.")
+    num_frames: Count | None = Field(default=None, description="4n + 1 for Wan.")
+    fps: Fps | None = Field(default=None, description="Frames a second in the MP4.")
+    num_inference_steps: Count | None = Field(default=None, description="Denoising steps.")
+    guidance_scale: Guidance | None = Field(default=None, description="1 or less skips the negative branch.")
+    guidance_scale_2: Guidance | None = Field(default=None, description="For Wan2.2's low-noise transformer.")
+    flow_shift: Shift | None = Field(default=None, description="Higher spends more steps at high noise.")
+    sampler: Sampler | None = Field(default=None, description="unipc.")
+    seed: Seed | None = Field(default=None, description="Left out, one is drawn and reported.")
+    expert_budget: Share | None = Field(default=None, description="The share of routed expert work to do.")
+    preset: Preset | None = Field(default=None, description="exact.")
+    truncate_prompt: bool | None = Field(
+        default=None, description="Cut a prompt that is too long, rather than refuse it."
+    )
 
     def overlaid(self, other: "VideoSettings") -> "VideoSettings":
         """These settings with the ones that `other` gives. Its `guidance_scale` alone holds for both transformers."""

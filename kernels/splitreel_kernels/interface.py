@@ -6,7 +6,7 @@ K choices of a token, S slots, and I, W, O for a feed-forward network's input, h
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,7 +26,8 @@ class FeedForwardWeights(NamedTuple):
     gate: Tensor | None = None  # [W, I]
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "FeedForwardWeights":
-        return self._make(None if tensor is None else change(tensor) for tensor in self)
+        changed: list[Any] = [None if tensor is None else change(tensor) for tensor in self]
+        return FeedForwardWeights(*changed)
 
 
 class Choices(NamedTuple):

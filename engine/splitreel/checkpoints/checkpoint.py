@@ -17,6 +17,7 @@ from splitreel.models.config import (
     WanConfig,
 )
 from splitreel.options import EngineOptions
+from splitreel.prompts import TokenCounter, check_prompts, load_token_counter
 from splitreel.request import ResolvedRequest, VideoRequest
 from splitreel.schema import read_json
 
@@ -80,6 +81,16 @@ class Checkpoint:
         for component in components:
             files += [folder / component / "config.json", *self.weight_files(component)]
         return digest_files(files)[:40]
+
+    @cached_property
+    def count_tokens(self) -> TokenCounter:
+        return load_token_counter(self.tokenizer)
+
+    def resolve(self, request: VideoRequest) -> ResolvedRequest:
+        """Everything that `Engine.generate` would refuse, refused without the engine."""
+        resolved = self.card.resolve(request)
+        check_prompts(resolved, self.count_tokens, self.card.abilities.max_prompt_tokens)
+        return resolved
 
     def latent_shape(self, request: ResolvedRequest) -> tuple[int, int, int, int, int]:
         frames, scale = (request.num_frames - 1) // self.vae.temporal_scale + 1, self.vae.spatial_scale

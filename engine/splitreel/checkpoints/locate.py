@@ -1,6 +1,7 @@
 """From a model's name to a folder, and from a folder to its weight files."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +33,7 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Location:
     if folder.is_dir():
         if revision is not None:
             raise CheckpointError(f"a revision is for hub models, and {model} is a local one")
-        return Location(folder.absolute(), None)
+        return Location(Path(os.path.abspath(folder)), None)  # noqa: PTH100 (a link keeps its name)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
         raise CheckpointError(f"{model} is not a folder, a hub id such as owner/name, or 'demo'")
 

@@ -12,8 +12,8 @@ from splitreel_kernels import TORCH, Kernels
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
     """Tensors are [B, tokens, heads, head width]. `bias` [1, 1, 1, keys] is added to the logits."""
-    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return F.scaled_dot_product_attention(*heads_first, attn_mask=bias).transpose(1, 2)  # type: ignore[misc]
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def fill(module: nn.Module, source: WeightSource, target: Target) -> None:
     """Read, fuse and cast, a tensor at a time, straight into its place on the device."""
     fused = fuse_projections(module)
     float32 = set(getattr(module, "FLOAT32", ()))
-    state = {}
+    state: dict[str, nn.Parameter] = {}
     for parameter, keys in tied_keys(module):
         parts = fused.get(keys[0]) or [next(key for key in keys if key in source)]
         dtype = torch.float32 if float32 & set(keys[0].split(".")) else target.dtype

@@ -1,6 +1,9 @@
 """H.264 in MP4, by ffmpeg: yuv420p, converted as BT.709 and tagged so."""
 
 import contextlib
+import errno
+import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,6 +20,7 @@ COLOUR = (
 )
 # zerolatency holds no frame back for look-ahead or reordering. A fixed thread count makes the bytes the same anywhere.
 CODEC = ["-vf", COLOUR, "-c:v", "libx264", "-preset", "fast", "-crf", "16", "-tune", "zerolatency", "-threads", "4"]
+SPRITES = 10
 SEEKABLE = ["-movflags", "+faststart", "-f", "mp4"]
 FRAGMENTED = ["-movflags", "+empty_moov+default_base_moof+frag_every_frame", "-flush_packets", "1", "-f", "mp4"]
 
@@ -40,6 +44,8 @@ def ffmpeg(*arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         if process.returncode:
             log.seek(0)
             cause = " ".join(log.read()[-400:].decode(errors="replace").split())
+            if os.strerror(errno.ENOSPC) in cause:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             raise GenerationError(f"ffmpeg ended with status {process.returncode}: {cause}", "encoding_failed")
 
 
@@ -61,26 +67,64 @@ def write_mp4(path: Path, frames: Frames, fps: int) -> None:
         _write(pipe, frames)
 
 
-def stream_mp4(chunks: Iterator[Frames], width: int, height: int, fps: int, sink: Callable[[bytes], None]) -> None:
-    """Encodes frames as they come, handing fragmented MP4 to `sink` from another thread."""
+class Mp4Stream(contextlib.ExitStack):
+    """Encodes frames as they come, and hands fragmented MP4 to `sink` from another thread.
 
-    def forward(output: IO[bytes]) -> None:
+    ffmpeg starts with the first frame. Leaving the `with` block waits for the last byte.
+    """
+
+    def __init__(self, width: int, height: int, fps: int, sink: Callable[[bytes], None]) -> None:
+        super().__init__()
+        self._arguments = [*_raw_input(width, height, fps), *CODEC, *FRAGMENTED, "pipe:1"]
+        self._sink = sink
+        self._pipe: IO[bytes] | None = None
+
+    def write(self, frames: Frames) -> None:
+        self._pipe = self._pipe or self.enter_context(self._encoder())
+        _write(self._pipe, frames)
+
+    @contextlib.contextmanager
+    def _encoder(self) -> Iterator[IO[bytes]]:
+        with ThreadPoolExecutor(1) as reader, ffmpeg(*self._arguments) as (pipe, output):
+            forwarding = reader.submit(self._forward, output)
+            yield pipe
+            pipe.close()
+            forwarding.result()
+
+    def _forward(self, output: IO[bytes]) -> None:
         with output:  # closed on a failure too, so that ffmpeg stops rather than blocks
             while data := output.read(2**20):
-                sink(data)
-
-    with (
-        ThreadPoolExecutor(1) as reader,
-        ffmpeg(*_raw_input(width, height, fps), *CODEC, *FRAGMENTED, "pipe:1") as (pipe, output),
-    ):
-        forwarding = reader.submit(forward, output)
-        for frames in chunks:
-            _write(pipe, frames)
-        pipe.close()
-        forwarding.result()
+                self._sink(data)
 
 
-def make_seekable(fragmented: Path, path: Path) -> None:
-    """The same encoded frames, with an index in front."""
-    with ffmpeg("-i", f"file:{fragmented}", "-c", "copy", *SEEKABLE, f"file:{path}"):
+def finish_stream(stream: Path, frames: int, video: Path, thumbnail: Path, spritesheet: Path) -> None:
+    """From a fragmented MP4: the same encoded frames with an index in front, its middle frame, and a row of frames."""
+    tiles = min(frames, SPRITES)
+    spaced = "+".join(f"eq(n,{tile * (frames - 1) // max(tiles - 1, 1)})" for tile in range(tiles))
+
+    def picture(select: str, side: int, then: str, path: Path) -> list[str]:
+        fit = f"'min(iw,{side})':'min(ih,{side})':force_original_aspect_ratio=decrease:force_divisible_by=2"
+        as_jpeg = f"scale={fit}:out_color_matrix=bt601:out_range=pc,format=yuv444p"  # the colours that JFIF implies
+        return [
+            "-vf",
+            f"select='{select}',{as_jpeg},{then}",
+            "-frames:v",
+            "1",
+            "-q:v",
+            "3",
+            "-f",
+            "mjpeg",
+            f"file:{path}",
+        ]
+
+    pictures = picture(f"eq(n,{frames // 2})", 640, "null", thumbnail) + picture(
+        spaced, 256, f"tile={tiles}x1", spritesheet
+    )
+    with ffmpeg("-i", f"file:{stream}", "-c", "copy", *SEEKABLE, f"file:{video}", *pictures):
         pass
+
+
+def copy_as_fragments(video: Path, out: IO[bytes]) -> None:
+    """The same encoded frames as a fragmented MP4."""
+    with ffmpeg("-i", f"file:{video}", "-c", "copy", *FRAGMENTED, "pipe:1") as (_, output):
+        shutil.copyfileobj(output, out)

@@ -27,10 +27,10 @@ SMALL_TILE = Tile(128, 128, 64, warps=8, stages=3)  # fits the 99 KiB of Ampere 
 FLOAT32_TILE = Tile(64, 64, 32, warps=4, stages=2)
 
 
-def pick_tile(x: Tensor) -> Tile:
-    if x.dtype == torch.float32:
+def pick_tile(dtype: torch.dtype, capability: int) -> Tile:
+    if dtype == torch.float32:
         return FLOAT32_TILE
-    return HOPPER_TILE if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9 else SMALL_TILE
+    return HOPPER_TILE if capability == 9 else SMALL_TILE
 
 
 @triton.jit
@@ -112,7 +112,7 @@ def _combine(
 def _add_chunk(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeights, slots: Tensor) -> None:
     tokens, k = choices.experts.shape
     order, bounds = sort_choices(choices.experts, len(slots))
-    tile = pick_tile(x)
+    tile = pick_tile(x.dtype, torch.cuda.get_device_capability(x.device)[0] if x.is_cuda else 9)
     row_tiles = (tokens * k + len(slots) * (tile.rows - 1)) // tile.rows
 
     def project(rows: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, up: bool) -> Tensor:

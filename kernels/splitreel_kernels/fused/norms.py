@@ -84,5 +84,6 @@ def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, rope: Tensor | None) ->
     rows = x.flatten(0, -2)  # a third of a fused QKV is read where it lies
     if rows.stride(1) != 1:
         rows = rows.contiguous()
+    stride = rows.stride(0) if len(rows) > 1 else x.stride(-2)  # a lone row's is arbitrary, and would compile anew
     head = 0 if rope is None else 2 * rope.shape[1]
-    return _launch(_rms_norm_rope, x, rows, weight, rope, eps, tokens=x.shape[-2], X_STRIDE=rows.stride(0), HEAD=head)
+    return _launch(_rms_norm_rope, x, rows, weight, rope, eps, tokens=x.shape[-2], X_STRIDE=stride, HEAD=head)

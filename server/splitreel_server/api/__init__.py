@@ -1,0 +1,1 @@
+"""The HTTP interface: the OpenAI Videos API, and our additions to it."""

@@ -1,0 +1,124 @@
+"""Reading a request to make a video: JSON, multipart or form, in our fields or OpenAI's."""
+
+import hashlib
+import json
+import re
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any
+from urllib.parse import parse_qsl
+
+from pydantic import Field, ValidationError
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+
+from splitreel.errors import RequestError
+from splitreel.request import NUMERIC, ResolvedRequest, VideoRequest
+from splitreel.schema import describe, unique_keys
+from splitreel_server.errors import ApiError
+from splitreel_server.model import ServedModel
+
+MAX_BODY_BYTES = 2**20
+MAX_FIELDS = 64
+SIZE = r"^ *([0-9]{1,6}) *[xX×*] *([0-9]{1,6}) *$"
+JSON, MULTIPART, FORM = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
+
+
+class CreateVideo(VideoRequest):
+    """A field left out takes the model card's value, which `/v1/models` shows."""
+
+    model: Annotated[str, Field(max_length=1000)] | None = None
+    size: Annotated[str, Field(pattern=SIZE)] | None = Field(None, description="Width x height, such as 832x480.")
+    seconds: Annotated[float, Field(gt=0, le=3600), NUMERIC] | None = Field(
+        None, description="Becomes the nearest frame count that the model can make."
+    )
+    n: Annotated[int, Field(ge=1, le=1), NUMERIC] | None = None
+
+    @property
+    def digest(self) -> str:
+        """Leaves unset fields out, so that it stays the same when a release adds one."""
+        return hashlib.sha256(json.dumps(self.model_dump(exclude_none=True), sort_keys=True).encode()).hexdigest()
+
+    def resolve(self, model: ServedModel) -> ResolvedRequest:
+        if self.model not in (None, *model.names):
+            raise RequestError(f"this server has no model {self.model!r}: it serves {model.names[0]!r}", "model")
+        fields = self.model_dump(include=set(VideoRequest.model_fields))
+
+        def settle(name: str, value: int, source: str) -> None:
+            if fields[name] not in (None, value):
+                raise RequestError(f"{source} means {name} {value}, which contradicts {name} {fields[name]}", source)
+            fields[name] = value
+
+        if self.size is not None:
+            for name, digits in zip(("width", "height"), re.findall("[0-9]+", self.size), strict=True):
+                settle(name, int(digits), "size")
+        if self.seconds is not None:
+            fps = self.fps or model.card.defaults.fps or 1
+            settle("num_frames", model.card.nearest_frame_count(self.seconds * fps), "seconds")
+        return model.resolve(_validate(VideoRequest, fields))
+
+
+def _validate(kind: type[VideoRequest], fields: dict[str, Any]) -> Any:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        field = "".join(map(str, error.errors()[0]["loc"][:1]))
+        raise RequestError(describe(error), ascii(field)[1:-1][:80] or None) from error
+
+
+async def _body(request: Request) -> AsyncGenerator[bytes]:
+    refusal = ApiError(413, "body_too_large", f"a body may have {MAX_BODY_BYTES} bytes, and no input_reference")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise refusal
+    size = 0
+    async for chunk in request.stream():
+        if (size := size + len(chunk)) > MAX_BODY_BYTES:
+            raise refusal
+        yield chunk
+
+
+async def _fields(request: Request, kind: str) -> Any:
+    pairs: list[tuple[str, Any]]
+    if kind == MULTIPART:
+        form = await MultiPartParser(request.headers, _body(request), max_files=8, max_fields=MAX_FIELDS).parse()
+        await form.close()
+        pairs = list(form.multi_items())
+    else:
+        body = b"".join([chunk async for chunk in _body(request)])
+        if kind == JSON:
+            return json.loads(body, object_pairs_hook=unique_keys)
+        if body.lstrip().startswith(b"{"):
+            raise ValueError(f"it looks like JSON, so send the header Content-Type: {JSON}")
+        pairs = list(parse_qsl(body.decode("utf-8-sig"), True, errors="strict", max_num_fields=MAX_FIELDS))
+    # A form cannot say null, so a blank box is a field left out. An empty negative prompt is a value.
+    return unique_keys([(name, value) for name, value in pairs if value != "" or name.endswith("prompt")])
+
+
+async def read_body(request: Request) -> CreateVideo:
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind not in (JSON, MULTIPART, FORM):
+        raise RequestError(f"Content-Type must be {JSON}, {MULTIPART} or {FORM}")
+    try:
+        fields = await _fields(request, kind)
+    except (ValueError, RecursionError, MultiPartException) as error:
+        raise RequestError(f"the body is not valid {kind}: {error}") from error
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be an object of fields")
+    if fields.pop("input_reference", None) is not None or any(name.startswith("input_reference[") for name in fields):
+        raise RequestError("input_reference is refused: this server makes video from text only", "input_reference")
+    body: CreateVideo = _validate(CreateVideo, fields)
+    return body
+
+
+EXAMPLES = {
+    "prompt": {"summary": "A prompt alone", "value": {"prompt": "a red circle moving left"}},
+    "settings": {"summary": "With settings", "value": {"prompt": "a blue square moving up", "seconds": 2, "seed": 7}},
+}
+OPENAPI = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            kind: {"schema": CreateVideo.model_json_schema()} | ({"examples": EXAMPLES} if kind == JSON else {})
+            for kind in (JSON, MULTIPART, FORM)
+        },
+    }
+}

@@ -1,0 +1,68 @@
+"""What every request passes through: who may ask, and the count of what was answered."""
+
+import re
+import time
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from splitreel_server import metrics
+from splitreel_server.api.keys import COOKIE, Keys
+from splitreel_server.errors import ApiError
+from splitreel_server.settings import is_loopback
+
+PROBES = ("/health", "/ready")
+METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, keys: Keys | None, origins: tuple[str, ...]) -> None:
+        self._app, self._keys, self._origins = app, keys, origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, request: HTTPConnection) -> ApiError | None:
+        path, headers = request.scope["path"], request.headers
+        # With no key, any site could point its own name at 127.0.0.1, and its pages would count as ours.
+        if self._keys is None and not is_loopback(re.sub(r":[0-9]*$", "", headers.get("host", "")).strip("[]")):
+            return ApiError(403, "wrong_host", "a server with no --api-key answers only to localhost's names")
+        if path in (*PROBES, "/") or path.startswith("/static/"):
+            return None
+        if self._is_foreign(request):
+            return ApiError(403, "wrong_origin", "pages of this origin are refused: --cors-origins does not name it")
+        keys, cookie = self._keys, request.cookies.get(COOKIE, "")
+        if keys and not (keys.key_in(headers.get("authorization", "")) or keys.accepts_cookie(cookie)):
+            return ApiError(401, "invalid_api_key", "send a valid key in the header Authorization: Bearer KEY")
+        return None
+
+    def _is_foreign(self, request: HTTPConnection) -> bool:
+        """Whether a browser sent this for a page that is neither ours nor allowed."""
+        headers = request.headers
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+        if origin in self._origins or site in ("same-origin", "none"):
+            return False
+        if site is None:  # not a browser, or one on plain HTTP, where it sends only the origin
+            return origin is not None and origin.partition("://")[2] != headers.get("host")
+        followed_a_link = request.scope["method"] == "GET" and headers.get("sec-fetch-dest") == "document"
+        return not followed_a_link
+
+
+class Measure:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began = time.perf_counter()
+
+        async def measured(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                method = scope["method"] if scope["method"] in METHODS else "other"
+                route = getattr(scope.get("route"), "path", "other")
+                metrics.http_requests.labels(method, route, message["status"]).inc()
+                metrics.http_seconds.labels(method, route).observe(time.perf_counter() - began)
+                message["headers"] = [*message.get("headers", ()), (b"x-content-type-options", b"nosniff")]
+            await send(message)
+
+        await self._app(scope, receive, measured)

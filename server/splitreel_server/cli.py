@@ -1,0 +1,98 @@
+"""The command line. Its options are made from the settings' own fields, so each is defined once."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, get_args, get_origin
+
+import typer
+from pydantic import BaseModel, ValidationError
+
+from splitreel.errors import GenerationError, SplitreelError
+from splitreel.options import EngineOptions
+from splitreel.request import VideoRequest, VideoSettings
+from splitreel.schema import describe
+from splitreel_server.settings import ServeSettings
+
+Command = Callable[..., None]
+app = typer.Typer(
+    help="Sparse video diffusion.", rich_markup_mode=None, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+def with_options(*models: type[BaseModel], environment: bool = False) -> Callable[[Command], Command]:
+    """Puts an option for each field in place of a command's `**options`. Values stay text, for pydantic to read."""
+
+    def option(name: str, model: type[BaseModel]) -> inspect.Parameter:
+        field = model.model_fields[name]
+        many = get_origin(field.annotation) is tuple
+        kind: Any = list[str] if many else bool if bool in get_args(field.annotation) else str
+        default = ",".join(field.default) if many else "" if field.default is None else str(field.default)
+        described = typer.Option(
+            help=field.description,
+            metavar=None if kind is bool else "VALUE",
+            envvar=f"SPLITREEL_{name.upper()}" if environment else None,
+            show_default=default or False,
+        )
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, described]
+        )
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [option(name, model) for model in models for name in model.model_fields]
+        command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return command
+
+    return decorate
+
+
+def given(model: type[BaseModel], options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in model.model_fields and value not in (None, [])}
+
+
+@app.command()
+@with_options(VideoSettings, EngineOptions)
+def generate(
+    prompt: str,
+    output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The MP4 to write.")] = Path("out.mp4"),
+    save_latents: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the latents here.")] = None,
+    **options: Any,
+) -> None:
+    """Make one video. A setting left out takes the model card's value."""
+    from splitreel_server.generate import generate
+
+    request = VideoRequest(prompt=prompt, **given(VideoSettings, options))
+    paths = output.expanduser(), save_latents and save_latents.expanduser()
+    generate(EngineOptions(**given(EngineOptions, options)), request, *paths)
+
+
+@app.command()
+@with_options(ServeSettings, environment=True)
+def serve(**options: Any) -> None:
+    """Serve the HTTP API and the web page."""
+    settings = ServeSettings(**given(ServeSettings, options))
+
+    from splitreel_server.serve import serve
+
+    serve(settings)
+
+
+def fail(message: str, status: int = 2) -> NoReturn:
+    print("splitreel:", *message.split(), file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except typer.TyperException as error:
+        fail(getattr(error, "format_message", error.__str__)())
+    except ValidationError as error:
+        fail(describe(error))
+    except GenerationError as error:
+        fail(str(error), 1)
+    except (SplitreelError, OSError) as error:
+        fail(str(error))

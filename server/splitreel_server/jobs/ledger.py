@@ -1,0 +1,72 @@
+"""Changes to rows and files, off the event loop, in an order that a crash at any point cannot spoil."""
+
+import asyncio
+import errno
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy.exc import OperationalError
+
+from splitreel_server.errors import ApiError
+from splitreel_server.jobs.folder import DataFolder
+from splitreel_server.jobs.record import Record
+from splitreel_server.jobs.store import Store
+
+
+class StorageError(ApiError):
+    def __init__(self, cause: str, full: bool) -> None:
+        code = "disk_full" if full else "storage_error"
+        super().__init__(503, code, f"the server's data folder cannot be written: {cause}", retry_after=30)
+
+
+class Ledger:
+    def __init__(self, folder: DataFolder) -> None:
+        self.folder = folder
+        if not folder.has_room():
+            folder.release_reserve()
+        self.store = Store(folder.database)
+        for job_id in folder.marked():
+            record = self.store.get(job_id)
+            unfinished = record is not None and record.finished_at is None
+            folder.tidy(job_id, "state" if unfinished else "video" if record and record.completed else "nothing")
+
+    async def io(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return await asyncio.to_thread(work, *args)
+        except OSError as error:
+            raise StorageError(str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)) from error
+        except OperationalError as error:
+            full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            raise StorageError(str(error.orig), full) from error
+
+    async def _essential(self, work: Callable[..., Any], *args: Any) -> None:
+        try:
+            await self.io(work, *args)
+        except StorageError:
+            await self.io(self.folder.release_reserve)
+            await self.io(work, *args)
+
+    async def insert(self, record: Record) -> None:
+        await self.io(self.store.insert, record)
+
+    async def update(self, job_ids: list[str], **values: Any) -> None:
+        await self._essential(self.store.update, job_ids, values)
+
+    async def finish(self, record: Record) -> None:
+        """A failed job's files go first, to make room for its row. A completed job's go last."""
+        if not record.completed:
+            await self.io(self.folder.tidy, record.id, "nothing")
+        await self.update([record.id], **record.model_dump(include={"finished_at", "error", "stats", "webhook_due"}))
+        if record.completed:
+            await self.io(self.folder.tidy, record.id, "video")
+
+    async def erase(self, job_ids: list[str]) -> None:
+        def erase() -> None:
+            for job_id in job_ids:
+                self.folder.mark(job_id)
+            self.store.delete(job_ids)
+            for job_id in job_ids:
+                self.folder.tidy(job_id, "nothing")
+
+        await self._essential(erase)

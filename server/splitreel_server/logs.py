@@ -1,0 +1,30 @@
+"""One line an event: JSON, or plain text on a terminal. Pass the job's id as `extra={"job": ...}`."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, plain: bool) -> None:
+        super().__init__()
+        self.plain = plain
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC)
+        entry = {"level": record.levelname.lower(), "job": getattr(record, "job", None), "message": record.getMessage()}
+        entry["exception"] = self.formatException(record.exc_info) if record.exc_info else None
+        given = {key: value for key, value in entry.items() if value}
+        if self.plain:
+            return " ".join([f"{time.astimezone():%H:%M:%S}", *given.values()])
+        return json.dumps({"time": time.isoformat(timespec="milliseconds"), "logger": record.name, **given})
+
+
+def configure() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(plain=sys.stderr.isatty()))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for name in ("splitreel", "splitreel_server"):
+        logging.getLogger(name).setLevel(logging.INFO)

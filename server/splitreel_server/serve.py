@@ -1,0 +1,127 @@
+"""The API process: starting its parts, and stopping them in the right order."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import get_args
+
+import uvicorn
+from prometheus_client import start_http_server
+
+from splitreel.errors import OptionError, SplitreelError
+from splitreel_server import logs, metrics, webhooks
+from splitreel_server.api.app import create_app
+from splitreel_server.api.following import StreamAborted
+from splitreel_server.api.keys import Keys
+from splitreel_server.jobs.folder import DataFolder
+from splitreel_server.jobs.ledger import Ledger, StorageError
+from splitreel_server.jobs.queue import JobQueue
+from splitreel_server.model import ServedModel
+from splitreel_server.settings import ServeSettings
+from splitreel_server.workers.protocol import Start
+from splitreel_server.workers.supervisor import Supervisor, WorkerState
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS, DRAIN_SECONDS = 5, 2  # for workers to send their state, then for responses to end
+
+
+class HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `_run` takes them, so that jobs are saved before connections close
+
+
+def serve(settings: ServeSettings) -> None:
+    logs.configure()
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda r: not (r.exc_info and isinstance(r.exc_info[1], StreamAborted))
+    )
+    keys = Keys(settings.api_key, settings.api_key_file) if settings.needs_key else None
+    model = ServedModel(settings)
+    ledger = Ledger(DataFolder(settings.data_dir, settings.min_free))
+    try:
+        asyncio.run(_run(settings, model, ledger, keys))
+    except* (SplitreelError, StorageError) as failures:
+        raise OptionError(str(failures.exceptions[0])) from failures
+    finally:
+        ledger.store.close()
+
+
+async def _run(settings: ServeSettings, model: ServedModel, ledger: Ledger, keys: Keys | None) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    listener = _listen(settings)  # first, so that a server that cannot start fails no job
+    jobs = JobQueue(ledger, settings, model.fingerprint)
+    await jobs.adopt(None if settings.dtype == "auto" else settings.dtype)
+
+    async with asyncio.TaskGroup() as tasks:
+        start = partial(Start, workers=settings.workers, save_every=settings.save_every)
+        supervisors = [
+            Supervisor(jobs, start(options=settings.worker_options(index, model.commit), index=index), tasks)
+            for index in range(settings.workers)
+        ]
+        _watch(jobs, supervisors)
+        app = create_app(jobs, model, keys, lambda: any(each.state in ("idle", "busy") for each in supervisors))
+        config = uvicorn.Config(
+            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
+        )
+        http = HttpServer(config)
+        tasks.create_task(http.serve([listener]))
+        workers = [tasks.create_task(each.run()) for each in supervisors]
+        chores = [tasks.create_task(jobs.keep_house())]
+        if settings.webhook_url is not None:
+            chores.append(
+                tasks.create_task(webhooks.deliver_forever(jobs, str(settings.webhook_url), settings.webhook_key))
+            )
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        log.info("serving %s at http://%s:%d", model.names[0], host, listener.getsockname()[1])
+        log.info("%d unfinished jobs in %s", len(jobs.active), ledger.folder.root)
+
+        await stop.wait()
+        log.info("stopping: unfinished jobs resume at the next start")
+        jobs.close()
+        for supervisor in supervisors:
+            supervisor.stop()
+        await asyncio.wait(workers, timeout=SAVE_SECONDS)
+        http.should_exit = True
+        for task in workers + chores:
+            task.cancel()
+
+
+def _listen(settings: ServeSettings) -> socket.socket:
+    port = settings.port
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.create_server((settings.host, port), family=family, backlog=2048)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
+        if settings.metrics_port is not None:
+            exporter, _ = start_http_server(port := settings.metrics_port, settings.host)
+            log.info("metrics on port %d", exporter.server_port)
+    except OSError as error:
+        raise OptionError(f"cannot listen on {settings.host} port {port}: {error.strerror}") from error
+    return listener
+
+
+def _watch(jobs: JobQueue, supervisors: list[Supervisor]) -> None:
+    """Gauges that are read at each scrape, from another thread."""
+
+    def oldest_queued() -> float:
+        first = [jobs.active.get(job_id) for job_id in jobs.waiting[:1]]
+        return max((time.time() - job.record.created_at for job in first if job), default=0)
+
+    def count(state: WorkerState) -> int:
+        return sum(each.state == state for each in supervisors)
+
+    metrics.jobs.labels("queued").set_function(lambda: len(jobs.waiting))
+    metrics.jobs.labels("in_progress").set_function(lambda: sum(bool(j.attempt) for j in list(jobs.active.values())))
+    metrics.oldest_queued.set_function(oldest_queued)
+    metrics.data_free.set_function(jobs.ledger.folder.free_bytes)
+    for state in get_args(WorkerState):
+        metrics.workers.labels(state).set_function(partial(count, state))

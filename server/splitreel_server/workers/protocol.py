@@ -1,0 +1,115 @@
+"""What the API process and a worker say to each other. They share nothing else: no disk and no database."""
+
+import struct
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from splitreel.observer import Stage
+from splitreel.options import EngineOptions
+from splitreel.request import ResolvedRequest
+from splitreel.stats import Stats
+from splitreel_server.jobs.record import Failure
+
+
+class Message(BaseModel):
+    payload: bytes = Field(default=b"", exclude=True, repr=False)
+
+
+class Start(Message):
+    kind: Literal["start"] = "start"
+    options: EngineOptions
+    index: int
+    workers: int
+    save_every: float
+
+
+class Run(Message):
+    """The payload is the state to resume from, if there is one."""
+
+    kind: Literal["run"] = "run"
+    job: str
+    attempt: int
+    request: ResolvedRequest
+
+
+class Cancel(Message):
+    kind: Literal["cancel"] = "cancel"
+    attempt: int
+
+
+class Stop(Message):
+    """Send the running job's last state, and exit."""
+
+    kind: Literal["stop"] = "stop"
+
+
+class Ready(Message):
+    kind: Literal["ready"] = "ready"
+    fingerprint: str
+    dtype: str
+    device: str
+
+
+class Heartbeat(Message):
+    kind: Literal["heartbeat"] = "heartbeat"
+    stalled_seconds: float  # since the running job last finished a block
+
+
+class Fatal(Message):
+    """A worker's last words. `permanent` is for a fault in the model or the options, which a restart will not mend."""
+
+    kind: Literal["fatal"] = "fatal"
+    cause: str
+    permanent: bool
+
+
+class AttemptEvent(Message):
+    attempt: int
+
+
+class Progress(AttemptEvent):
+    kind: Literal["progress"] = "progress"
+    stage: Stage
+    done: int
+    total: int
+    seconds: float | None  # that the last unit took
+
+
+class State(AttemptEvent):
+    kind: Literal["state"] = "state"
+    steps: int
+
+
+class Chunk(AttemptEvent):
+    """The payload is the next bytes of the fragmented MP4."""
+
+    kind: Literal["chunk"] = "chunk"
+
+
+class End(AttemptEvent):
+    """With neither stats nor an error, the attempt was cancelled."""
+
+    kind: Literal["end"] = "end"
+    stats: Stats | None = None
+    error: Failure | None = None
+
+
+SIZES = struct.Struct("!IQ")  # of the JSON, and of the payload that follows it
+_ANY: TypeAdapter[Message] = TypeAdapter(
+    Annotated[
+        Start | Run | Cancel | Stop | Ready | Heartbeat | Fatal | Progress | State | Chunk | End,
+        Field(discriminator="kind"),
+    ]
+)
+
+
+def encode(message: Message) -> list[bytes]:
+    text = message.model_dump_json().encode()
+    return [SIZES.pack(len(text), len(message.payload)) + text, *filter(None, [message.payload])]
+
+
+def decode(text: bytes, payload: bytes) -> Message:
+    message = _ANY.validate_json(text)
+    message.payload = payload
+    return message

@@ -1,0 +1,128 @@
+"""Keeping one worker running and fed, and passing what it reports to the queue."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Literal
+
+from splitreel.errors import OptionError
+from splitreel_server import metrics
+from splitreel_server.jobs.live import Attempt
+from splitreel_server.jobs.queue import JobQueue
+from splitreel_server.workers import protocol
+from splitreel_server.workers.link import Link, WorkerLost, local_worker
+
+log = logging.getLogger(__name__)
+
+WorkerState = Literal["loading", "idle", "busy", "down"]
+SILENCE_SECONDS = 30  # a live process sends heartbeats even while its job is stuck
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60
+
+
+class Supervisor:
+    def __init__(self, jobs: JobQueue, start: protocol.Start, tasks: asyncio.TaskGroup) -> None:
+        self.jobs, self._start, self._tasks = jobs, start, tasks
+        self._link: Link | None = None
+        self._device: str | None = None  # set while the worker is ready
+        self._attempt: Attempt | None = None
+        self._free = asyncio.Event()
+        self._stopped = asyncio.Event()
+        self._was_ready = False
+        self._pause = FIRST_PAUSE_SECONDS
+
+    @property
+    def state(self) -> WorkerState:
+        if self._link is None:
+            return "down"
+        return "loading" if self._device is None else "idle" if self._attempt is None else "busy"
+
+    def stop(self) -> None:
+        """`run` returns once the worker has sent its job's state and left."""
+        self._stopped.set()
+        if self._link is not None:
+            self._link.send(protocol.Stop())
+
+    async def run(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                async with local_worker() as link:
+                    await self._drive(link)
+            except (WorkerLost, OSError) as error:
+                cause = str(error)
+            attempt, self._attempt = self._attempt, None
+            if not self._stopped.is_set():
+                metrics.worker_restarts.inc()
+                about = {"job": attempt and attempt.job.record.id}
+                log.error("worker %d restarts in %g s: %s", self._start.index, self._pause, cause, extra=about)
+            if attempt is not None:
+                await self.jobs.interrupt(attempt, cause)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopped.wait(), self._pause)
+            self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+
+    async def _drive(self, link: Link) -> None:
+        """Ends only by raising."""
+        self._link, feeding = link, None
+        try:
+            link.send(protocol.Stop() if self._stopped.is_set() else self._start)
+            while True:
+                match event := await self._receive(link):
+                    case protocol.Ready():
+                        await self._admit(event)
+                        feeding = self._tasks.create_task(self._feed(link))
+                    case protocol.Fatal():
+                        raise (OptionError if event.permanent and not self._was_ready else WorkerLost)(event.cause)
+                    case protocol.Heartbeat() if event.stalled_seconds > self.jobs.settings.hang_timeout:
+                        raise WorkerLost(f"the worker made no progress for {event.stalled_seconds:.0f} s")
+                    case protocol.AttemptEvent() if self._attempt and self._attempt.number == event.attempt:
+                        await self._apply(self._attempt, event)
+        finally:
+            self._link = self._device = None
+            if feeding is not None:
+                feeding.cancel()
+
+    async def _receive(self, link: Link) -> protocol.Message:
+        limit = None if self._device is None else min(SILENCE_SECONDS, self.jobs.settings.hang_timeout)
+        try:
+            async with asyncio.timeout(limit):
+                return await link.receive()
+        except TimeoutError as error:
+            raise WorkerLost(f"the worker was silent for {limit:g} s") from error
+
+    async def _admit(self, ready: protocol.Ready) -> None:
+        if ready.fingerprint != self.jobs.fingerprint or self.jobs.dtype not in (None, ready.dtype):
+            raise OptionError("the model's files or the devices have changed under the server: start it again")
+        await self.jobs.adopt(ready.dtype)
+        self._device, self._was_ready = ready.device, True
+        log.info("worker %d is ready on %s", self._start.index, ready.device)
+
+    async def _feed(self, link: Link) -> None:
+        while True:
+            self._attempt = attempt = await self.jobs.take(lambda number: link.send(protocol.Cancel(attempt=number)))
+            record, state = attempt.job.record, await self.jobs.load_state(attempt)
+            if attempt.current and not self._stopped.is_set():
+                self._free.clear()
+                link.send(protocol.Run(job=record.id, attempt=attempt.number, request=record.request, payload=state))
+                del state
+                await self._free.wait()
+            self._attempt = None
+
+    async def _apply(self, attempt: Attempt, event: protocol.AttemptEvent) -> None:
+        match event:
+            case protocol.Progress():
+                attempt.advance(event.stage, event.done, event.total)
+                self.jobs.notify(attempt.job.record.id)
+                if event.stage == "denoise" and event.seconds is not None:
+                    metrics.step_seconds.observe(event.seconds)
+            case protocol.State():
+                await self.jobs.save_state(attempt, event.steps, event.payload)
+            case protocol.Chunk():
+                await self.jobs.append(attempt, event.payload)
+            case protocol.End():
+                self._attempt, self._pause = None, FIRST_PAUSE_SECONDS
+                self._free.set()
+                if event.stats is not None:
+                    metrics.device_memory.labels(self._device).set(event.stats["peak_memory_bytes"])
+                    self._tasks.create_task(self.jobs.complete(attempt, event.stats))
+                elif event.error is not None:
+                    self.jobs.end(attempt.job, event.error)

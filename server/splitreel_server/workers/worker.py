@@ -1,0 +1,167 @@
+"""A worker, apart from its transport: one thread runs the model, and another sends what it reports."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from splitreel.errors import SplitreelError
+from splitreel.observer import Frames, Observer, Stage
+from splitreel.video.mp4 import Mp4Stream
+from splitreel_server.jobs.record import Failure
+from splitreel_server.workers import protocol
+from splitreel_server.workers.protocol import Message
+
+if TYPE_CHECKING:
+    from splitreel.engine import Engine
+    from splitreel.sampling.state import ResumeState
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 0.5
+Outgoing = Message | Callable[[], None]  # a message, or work for the sending thread
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Task(Observer):
+    """One attempt at one job."""
+
+    def __init__(
+        self, run: protocol.Run, save_every: float, post: Callable[[Outgoing], None], send: Callable[[Message], None]
+    ) -> None:
+        self.run, self._save_every, self._post, self._send = run, save_every, post, send
+        self.cancelled = False
+        self.last_beat = self._last_save = self._last_progress = time.monotonic()
+        self._stage: Stage | None = None
+        self._states: list[ResumeState] = []  # the latest one, until it is sent
+        request = run.request
+        self.stream = Mp4Stream(request.width, request.height, request.fps, self._forward)
+
+    def _forward(self, data: bytes) -> None:
+        self._post(protocol.Chunk(attempt=self.run.attempt, payload=data))
+
+    def heartbeat(self) -> None:
+        self.last_beat = time.monotonic()
+        if self.cancelled:
+            raise Cancelled
+
+    def progress(self, stage: Stage, done: int, total: int) -> None:
+        self.heartbeat()
+        seconds = self.last_beat - self._last_progress if stage == self._stage else None
+        self._stage, self._last_progress = stage, self.last_beat
+        self._post(protocol.Progress(attempt=self.run.attempt, stage=stage, done=done, total=total, seconds=seconds))
+
+    def resumable(self, state: "ResumeState") -> None:
+        self._states[:] = [state]
+        if time.monotonic() - self._last_save >= self._save_every:
+            self._last_save = time.monotonic()
+            self._post(self.send_state)
+
+    def send_state(self) -> None:
+        """On the sending thread, so that no step waits for the copy, and a slow disk skips states, not queues them."""
+        if self._states:
+            state = self._states.pop()
+            self._send(protocol.State(attempt=self.run.attempt, steps=state.done, payload=state.to_bytes()))
+
+    def frames(self, frames: Frames) -> None:
+        self.stream.write(frames)
+
+
+class Worker:
+    def __init__(self, send: Callable[[Message], None], leave: Callable[[], None]) -> None:
+        self._send, self._leave = send, leave
+        self._outbox: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._task: Task | None = None
+        self._save_every = 0.0
+        threading.Thread(target=self._send_forever, daemon=True).start()
+
+    def handle(self, command: Message) -> None:
+        match command:
+            case protocol.Start():
+                self._save_every = command.save_every
+                threading.Thread(target=self._work_forever, args=[command], daemon=True).start()
+            case protocol.Run():
+                self._task = Task(command, self._save_every, self._outbox.put, self._send)
+                self._tasks.put(self._task)
+            case protocol.Cancel() if (task := self._task) and task.run.attempt == command.attempt:
+                task.cancelled = True
+            case protocol.Stop():
+                self.stop()
+
+    def stop(self) -> None:
+        """Leaves with the last finished step saved, and does not wait for the one under way."""
+        if task := self._task:
+            self._outbox.put(task.send_state)
+        self._outbox.put(self._leave)
+
+    def _send_forever(self) -> None:
+        try:
+            while True:
+                try:
+                    item = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+                except queue.Empty:
+                    task = self._task
+                    item = protocol.Heartbeat(stalled_seconds=time.monotonic() - task.last_beat if task else 0)
+                self._send(item) if isinstance(item, Message) else item()
+        except ConnectionError:
+            pass  # the API process is gone
+        except Exception:
+            log.exception("the worker cannot report")
+        self._leave()
+
+    def _work_forever(self, start: protocol.Start) -> None:
+        try:
+            engine = _load(start)
+            target = engine.target
+            fingerprint = engine.checkpoint.fingerprint
+            self._outbox.put(
+                protocol.Ready(fingerprint=fingerprint, dtype=target.dtype_name, device=str(target.device))
+            )
+            while True:
+                end = _run(engine, self._tasks.get())
+                self._task = None
+                self._outbox.put(end)
+        except SplitreelError as error:
+            self._outbox.put(protocol.Fatal(cause=str(error), permanent=True))
+        except Exception as error:  # after a CUDA error, say, nothing in this process can be trusted
+            log.exception("the worker failed", extra={"job": self._task and self._task.run.job})
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
+            self._outbox.put(protocol.Fatal(cause=cause, permanent=False))
+
+
+def _load(start: protocol.Start) -> "Engine":
+    import torch  # on this thread, so that the worker hears a stop during the seconds that it takes
+
+    from splitreel.engine import Engine
+
+    options = start.options
+    if options.devices == ("auto",) and torch.cuda.device_count():
+        options = options.model_copy(update={"devices": (f"cuda:{start.index}",)})
+    if start.workers > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // start.workers))
+    return Engine(options)
+
+
+def _run(engine: "Engine", task: Task) -> protocol.End:
+    from splitreel.sampling.state import ResumeState
+
+    run = task.run
+    state = ResumeState.from_bytes(run.payload, engine.target.device) if run.payload else None
+    restart = "started again: its saved state is damaged or from another version" if run.payload else "started"
+    log.info("%s", f"resumed after step {state.done}" if state else restart, extra={"job": run.job})
+    run.payload = b""
+    try:
+        with task.stream:
+            stats = engine.generate(run.request, task, state).stats
+        return protocol.End(attempt=run.attempt, stats=stats)
+    except Cancelled:
+        return protocol.End(attempt=run.attempt)
+    except SplitreelError as error:
+        failure = Failure(code=getattr(error, "code", "invalid_request"), message=str(error))
+        return protocol.End(attempt=run.attempt, error=failure)

@@ -1,0 +1,39 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "support/compile_kernels.py"
+SHARED_MEMORY = {90: 227 * 1024, 89: 99 * 1024}  # a block's limit, by compute capability
+
+
+@pytest.fixture(scope="module", params=SHARED_MEMORY)
+def compiled(request, tmp_path_factory):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    result = subprocess.run([sys.executable, SCRIPT, str(request.param)], env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()[-3000:]
+    return request.param, [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_every_kernel_compiles_and_fits_shared_memory(compiled):
+    capability, kernels = compiled
+    names = {"_norm_modulate", "_gate_residual", "_rms_norm_rope", "_count", "_place", "_project", "_combine"}
+    assert {kernel["name"] for kernel in kernels} == names
+    assert all(kernel["cubin"] and kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
+
+
+def test_expert_matmuls_are_pipelined_and_use_wgmma_on_hopper(compiled):
+    capability, kernels = compiled
+    matmuls = [kernel for kernel in kernels if kernel["name"] == "_project" and kernel["dtype"] == "torch.bfloat16"]
+    assert [(kernel["wgmma"], kernel["pipelined"]) for kernel in matmuls] == [(capability == 90, True)] * 4
+
+
+def test_float32_is_never_rounded_to_tf32(compiled):
+    assert not any(kernel["tf32"] for kernel in compiled[1])
+
+
+def test_a_new_token_count_compiles_nothing(compiled):
+    assert {kernel["tokens"] for kernel in compiled[1]} == {70}

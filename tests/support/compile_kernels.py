@@ -1,0 +1,57 @@
+"""Runs the Triton wrappers at real widths with a stand-in driver, compiling each launch instead of running it.
+
+A script, since Triton either interprets or compiles for a whole process. Prints one JSON line a compiled kernel.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from splitreel_kernels import Choices, FeedForwardWeights
+from splitreel_kernels.fused import TRITON, experts
+
+capability = int(sys.argv[1])
+target = GPUTarget("cuda", capability, 32)
+triton.runtime.driver.set_active(
+    SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+)
+pick_tile = experts.pick_tile
+experts.pick_tile = lambda dtype, _major: pick_tile(dtype, capability // 10)
+launch, seen = triton.JITFunction.run, set()
+
+
+def compile_only(function, *args, grid, warmup, **named):
+    kernel = launch(function, *args, grid=grid, warmup=True, **named)
+    if kernel.hash not in seen:
+        seen.add(kernel.hash)
+        ptx = kernel.asm["ptx"]
+        report = {"name": kernel.name, "tokens": tokens, "dtype": str(dtype), "shared": kernel.metadata.shared}
+        report |= {"wgmma": "wgmma.mma_async" in ptx, "pipelined": "cp.async" in ptx, "tf32": ".tf32" in ptx}
+        print(json.dumps(report | {"cubin": len(kernel.asm["cubin"])}))
+
+
+triton.JITFunction.run = compile_only
+
+
+def empty(*shape, kind=None):
+    return torch.empty(shape, dtype=kind or dtype)
+
+
+for tokens in (70, 1, 64, 1001):
+    for dtype in (torch.bfloat16, torch.float32):  # noqa: B007 (read by `empty` and `compile_only`)
+        x, vector = empty(1, tokens, 5120), empty(1, 5120, kind=torch.float32)
+        TRITON.norm_modulate(x, vector, vector, 1e-6)
+        TRITON.gate_residual(x, x, vector)
+        rope = empty(tokens, 64, 2, kind=torch.float32)
+        TRITON.rms_norm_rope(empty(1, tokens, 3 * 5120)[..., 5120:10240], empty(5120), 1e-6, rope)
+        TRITON.rms_norm_rope(empty(1, tokens, 96), empty(96), 1e-6, None)
+        gelu = FeedForwardWeights(empty(1, 1536, 2560), empty(1, 1536), empty(1, 2560, 1536), empty(1, 2560))
+        swiglu = FeedForwardWeights(empty(1, 768, 2048), None, empty(1, 2048, 768), None, empty(1, 768, 2048))
+        for pool, count, k in ((gelu, 80, 6), (swiglu, 128, 8)):
+            choices = Choices(empty(tokens, k, kind=torch.int64), empty(tokens, k, kind=torch.float32))
+            part = x[0, :, : pool.up.shape[2]]
+            TRITON.add_experts(part, part, choices, pool, empty(count, kind=torch.int32))

@@ -1,0 +1,21 @@
+"""The GPU rows run here at toy sizes, so that `make gpu-check` does not meet a typo first on a GPU."""
+
+import pytest
+
+import expert_layer
+import whole_video
+from synthetic import recipe
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_the_expert_row_compares_contenders_that_agree(swiglu):
+    moe = expert_layer.lingbot(32, 16) if swiglu else recipe("channel-split", 32, 16, [0])
+    row = expert_layer.compare("toy", moe, 32, 64, skewed=True, swiglu=swiglu, repeats=1)
+    assert row["speedup"] == min(row["baseline_seconds"].values()) / row["seconds"]
+
+
+def test_the_video_rows_run():
+    model = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 16, "text_dim": 8}
+    rows = list(whole_video.real_shapes("cpu", 1, model, 2, (32, 32, 9), expert_width=8, compiled=False))
+    assert [row["baseline"] for row in rows] == ["diffusers", "our dense step", "diffusers"]
+    assert 0 < rows[2]["first_bytes_share"] <= 1
