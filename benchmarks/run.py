@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +21,7 @@ BENCHMARKS = {
     # Where bfloat16 is emulated, one step of diffusers already takes over three times its decode.
     "bfloat16": lambda: whole_video.cpu_workload(torch.bfloat16, 3, vae_width=32, steps=6 if NATIVE_BFLOAT16 else 1),
     "full-vae": lambda: whole_video.cpu_workload(torch.float32, repeats=1, vae_width=96, steps=36),
+    "service": lambda: import_module("service").rows(),  # imported late: the GPU rows need no server packages
     "gpu-experts": lambda: expert_layer.rows("cuda", 32768, repeats=9),
     "gpu-video": lambda: whole_video.real_shapes("cuda", repeats=3),
 }

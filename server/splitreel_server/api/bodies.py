@@ -19,7 +19,7 @@ from splitreel_server.model import ServedModel
 
 MAX_BODY_BYTES = 2**20
 MAX_FIELDS = 64
-SIZE = r"^ *([0-9]{1,6}) *[xX×*] *([0-9]{1,6}) *$"
+SIZE = re.compile(r"([0-9]{1,6})\s*[xX×*]\s*([0-9]{1,6})")
 JSON, MULTIPART, FORM = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
 
 
@@ -27,7 +27,7 @@ class CreateVideo(VideoRequest):
     """A field left out takes the model card's value, which `/v1/models` shows."""
 
     model: Annotated[str, Field(max_length=1000)] | None = None
-    size: Annotated[str, Field(pattern=SIZE)] | None = Field(None, description="Width x height, such as 832x480.")
+    size: str | None = Field(None, description="Width x height, such as 832x480.")
     seconds: Annotated[float, Field(gt=0, le=3600), NUMERIC] | None = Field(
         None, description="Becomes the nearest frame count that the model can make."
     )
@@ -49,7 +49,9 @@ class CreateVideo(VideoRequest):
             fields[name] = value
 
         if self.size is not None:
-            for name, digits in zip(("width", "height"), re.findall("[0-9]+", self.size), strict=True):
+            if not (size := SIZE.fullmatch(self.size.strip())):
+                raise RequestError("size must be a width and a height, such as 832x480", "size")
+            for name, digits in zip(("width", "height"), size.groups(), strict=True):
                 settle(name, int(digits), "size")
         if self.seconds is not None:
             fps = self.fps or model.card.defaults.fps or 1

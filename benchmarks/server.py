@@ -44,7 +44,7 @@ class Server:
         self.port, self.process, self.seen = 0, None, set()
 
     def __enter__(self):
-        return self.start()
+        return self if self.process else self.start()
 
     def __exit__(self, *_):
         if self.process is not None:
