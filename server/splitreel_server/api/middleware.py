@@ -1,8 +1,9 @@
-"""What every request passes through: who may ask, and the count of what was answered."""
+"""What every request passes through: who may ask, the count of answers, and their common headers."""
 
 import re
 import time
 
+from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -62,7 +63,9 @@ class Measure:
                 route = getattr(scope.get("route"), "path", "other")
                 metrics.http_requests.labels(method, route, message["status"]).inc()
                 metrics.http_seconds.labels(method, route).observe(time.perf_counter() - began)
-                message["headers"] = [*message.get("headers", ()), (b"x-content-type-options", b"nosniff")]
+                headers = MutableHeaders(scope=message)
+                headers.setdefault("x-content-type-options", "nosniff")
+                headers.setdefault("cache-control", "private, no-cache")  # jobs change, and so does the page's code
             await send(message)
 
         await self._app(scope, receive, measured)

@@ -28,8 +28,12 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def _answers(*media_types: str) -> dict[str, Any]:
-    content = {kind: {"schema": {"type": "string", "format": "binary"}} for kind in media_types}
+BYTES = {"type": "string", "format": "binary"}
+EVENT = {"type": "object", "properties": {"data": {"type": "string", "contentMediaType": bodies.JSON}}}
+
+
+def _answers(*media_types: str, schema: dict[str, Any] = BYTES) -> dict[str, Any]:
+    content = {kind: {"schema": schema} for kind in media_types}
     return {"response_class": Response, "responses": {200: {"content": content}}}
 
 
@@ -132,7 +136,7 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
         headers = {"X-Accel-Buffering": "no", "Cache-Control": "no-store"}
         return StreamingResponse(mp4_bytes(jobs, record), headers=headers, media_type="video/mp4")
 
-    @router.get("/{video_id}/events", **_answers("text/event-stream"))
+    @router.get("/{video_id}/events", **_answers("text/event-stream", schema=EVENT))
     async def events(video_id: str) -> Response:
         """Server-sent events, each the whole job, until it ends."""
         updates = changes(jobs, jobs.get(video_id))

@@ -67,20 +67,28 @@ class DataFolder:
     def marked(self) -> list[str]:
         return [path.name for path in (self.root / "work").glob("video_*")]
 
-    def mark(self, job_id: str) -> None:
+    def _mark(self, job_id: str) -> None:
         self._work(job_id).mkdir(exist_ok=True)
+
+    def withdraw(self, job_id: str) -> None:
+        """Removes a job's video and marks the job, without needing any free space."""
+        video = self.content(job_id, "video").parent
+        if video.exists():
+            _remove(self._work(job_id))
+            for path in video.rename(self._work(job_id)).iterdir():
+                path.unlink()
 
     def read_state(self, job_id: str) -> bytes:
         path = self._state(job_id)
         return path.read_bytes() if path.exists() else b""
 
     def write_state(self, job_id: str, data: bytes) -> None:
-        self.mark(job_id)
+        self._mark(job_id)
         with atomically(self._state(job_id)) as partial:
             partial.write_bytes(data)
 
     def append(self, job_id: str, attempt: int, data: bytes) -> None:
-        self.mark(job_id)
+        self._mark(job_id)
         with self.stream(job_id, attempt).open("ab") as file:
             file.write(data)
 

@@ -28,6 +28,9 @@ class Ledger:
         self.store = Store(folder.database)
         for job_id in folder.marked():
             record = self.store.get(job_id)
+            if record is not None and record.completed and not folder.content(job_id, "video").exists():
+                self.store.delete([job_id])  # a delete that was cut short
+                record = None
             unfinished = record is not None and record.finished_at is None
             folder.tidy(job_id, "state" if unfinished else "video" if record and record.completed else "nothing")
 
@@ -45,6 +48,7 @@ class Ledger:
             await self.io(work, *args)
         except StorageError:
             await self.io(self.folder.release_reserve)
+            await self.io(self.store.truncate_log)
             await self.io(work, *args)
 
     async def insert(self, record: Record) -> None:
@@ -64,7 +68,7 @@ class Ledger:
     async def erase(self, job_ids: list[str]) -> None:
         def erase() -> None:
             for job_id in job_ids:
-                self.folder.mark(job_id)
+                self.folder.withdraw(job_id)  # first, since on a full disk that makes room for the row's removal
             self.store.delete(job_ids)
             for job_id in job_ids:
                 self.folder.tidy(job_id, "nothing")

@@ -4,6 +4,7 @@ A read takes microseconds and never waits for a writer, so it runs on the event 
 disk, so it belongs on another thread.
 """
 
+import contextlib
 import threading
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Store:
             raise OptionError(f"cannot open {path}: {error.orig}") from error
         self._jobs = sa.Table("jobs", sa.MetaData(), autoload_with=self._reader)  # the migrations define it
         self._by_id = self._jobs.select().where(self._jobs.c.id == sa.bindparam("id"))
-        self._write_and_scrub()  # in case the last server was killed between a delete and its scrub
+        self.truncate_log()  # the last server may have been killed in a delete
 
     def _migrate(self) -> None:
         config = Config(attributes={"connection": self._writer})
@@ -84,11 +85,11 @@ class Store:
             self._writer.execute(self._jobs.update().where(self._jobs.c.id.in_(job_ids)).values(values))
 
     def delete(self, job_ids: list[str]) -> None:
-        self._write_and_scrub(self._jobs.delete().where(self._jobs.c.id.in_(job_ids)))
-
-    def _write_and_scrub(self, *statements: sa.Executable) -> None:
-        """The write-ahead log keeps old copies of rows until it is truncated."""
         with self._write_lock:
-            for statement in statements:
-                self._writer.execute(statement)
+            self._writer.execute(self._jobs.delete().where(self._jobs.c.id.in_(job_ids)))
+        self.truncate_log()
+
+    def truncate_log(self) -> None:
+        """The write-ahead log takes space, and keeps old copies of rows. On a full disk this may have to wait."""
+        with self._write_lock, contextlib.suppress(sa.exc.OperationalError):
             self._writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()

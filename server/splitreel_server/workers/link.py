@@ -43,6 +43,9 @@ async def local_worker() -> AsyncIterator[Link]:
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours, limit=2**22)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SPLITREEL_")}
+    # By default torch's threads spin for milliseconds between operations. When anything else wants a core, such as
+    # this process or ffmpeg, the spinning starves the thread that is being waited for.
+    environment.setdefault("GOMP_SPINCOUNT", "2000")
     with contextlib.closing(writer):
         with theirs:
             process = await asyncio.create_subprocess_exec(
