@@ -9,8 +9,8 @@ from splitreel.moe.config import MoEConfig
 from splitreel.moe.layer import MoELayer
 from splitreel.options import EngineOptions
 from splitreel.placement.target import Target
-from splitreel_kernels import FeedForwardWeights
 from splitreel_kernels.dense import feed_forward
+from splitreel_kernels.interface import FeedForwardWeights
 from synthetic import group, recipe, sparse_tensors
 from timing import race, row, timed
 

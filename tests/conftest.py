@@ -45,8 +45,8 @@ def device():
 
 @pytest.fixture(params=["torch", "triton"])
 def kernels(request):
-    from splitreel_kernels import TORCH
     from splitreel_kernels.fused import TRITON
+    from splitreel_kernels.twins import TORCH
 
     return TORCH if request.param == "torch" else TRITON
 

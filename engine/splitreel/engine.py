@@ -1,37 +1,40 @@
 """The way of one video: text, denoising, decoding."""
 
 import contextlib
+import gc
 import logging
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from pydantic import ValidationError
 from torch import Tensor
 
 from splitreel.card import ModelCard
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.errors import GenerationError, OptionError, SplitreelError
+from splitreel.errors import GenerationError, OptionError, RequestError, SplitreelError
 from splitreel.models.runtime import Runtime
 from splitreel.moe.tally import RoutingTally
-from splitreel.observer import Frames, Observer, Stage
+from splitreel.observer import Observer, Stage
 from splitreel.options import EngineOptions
 from splitreel.placement.loading import Networks, load_networks
+from splitreel.placement.planner import Plan, Planner, in_units
 from splitreel.placement.selftest import check_kernels
 from splitreel.placement.target import Target
 from splitreel.prompts import branch_prompts, check_prompts
 from splitreel.request import ResolvedRequest, VideoRequest
-from splitreel.sampling.denoise import denoise, draw_noise, plan_phases
+from splitreel.sampling.denoise import Phase, denoise, draw_noise, plan_phases
 from splitreel.sampling.samplers import UniPC
 from splitreel.sampling.state import ResumeState
 from splitreel.schema import describe
 from splitreel.stats import Stats
+from splitreel.video.decode import decode, strip_rows
 from splitreel.video.result import Video
-from splitreel_kernels import TORCH
+from splitreel_kernels.twins import TORCH
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +42,33 @@ log = logging.getLogger(__name__)
 class Engine:
     """A loaded model. It makes one video at a time; calls from other threads wait their turn."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, expected: VideoRequest | None = None) -> None:
+        """The weights are laid out for `expected`, which must fit. Without one, for the default request if that does."""
         self.target = target = Target.choose(options)
-        self.checkpoint = Checkpoint.open(options, weights=True)
-        log.info("%s on %s, %s, %s kernels", options.model, target.device, target.dtype_name, target.kernels.name)
+        self.checkpoint = Checkpoint.open(options)
+        self.budget = min(options.memory_budget or sys.maxsize, target.free_memory())
+        self._planner = Planner(self.checkpoint, str(target.device), target.dtype_name, self.budget)
+        plan = self._first_plan(expected)
+        running = f"{target.dtype_name}, {target.kernels.name} kernels, a memory budget of {in_units(self.budget)}"
+        log.info("%s on %s: %s", options.model, target.device, running)
         log.info("%s", self.card.summary())
+
         self._lock = threading.Lock()
-        with target.current(), _out_of_memory_as(OptionError(f"{options.model} does not fit on {target.device}")):
-            self._networks: Networks | None = load_networks(self.checkpoint, target)
+        self.checkpoint.download_weights(options)
+        with target.current(), _out_of_memory_as(OptionError(f"{target.device} ran out of memory: lower the budget")):
+            self._networks: Networks | None = load_networks(self.checkpoint, target, self._planner.units)
+            self._networks.cache.arrange(plan.layout)
             if target.kernels is not TORCH:
                 with torch.inference_mode():
                     check_kernels(self._networks, target)
+
+    def _first_plan(self, expected: VideoRequest | None) -> Plan:
+        if expected is None:
+            with contextlib.suppress(RequestError):
+                return self._planner.plan(self.card.resolve(VideoRequest(prompt="any")))
+            sizes = {"width": self.card.abilities.width_multiple, "height": self.card.abilities.height_multiple}
+            expected = VideoRequest(prompt="the smallest", num_frames=1, guidance_scale=1, **sizes)
+        return self._planner.plan(self.card.resolve(expected))
 
     @classmethod
     def load(cls, model: str | Path = "demo", *, device: str | torch.device | None = None, **options: Any) -> Self:
@@ -71,7 +90,10 @@ class Engine:
     def close(self) -> None:
         """Gives the model's memory back."""
         with self._lock:
+            if self._networks is not None:
+                self._networks.cache.settle()
             self._networks = None
+            gc.collect()  # the modules and the cache refer to each other
             torch.cuda.empty_cache()
 
     @property
@@ -95,26 +117,43 @@ class Engine:
         @contextlib.contextmanager
         def timed(stage: Stage) -> Iterator[None]:
             start = time.perf_counter()
-            message = f"{self.target.device} ran out of memory in the {stage} stage: ask for fewer pixels or frames"
+            message = f"{self.target.device} ran out of memory in the {stage} stage: set a lower memory budget, or ask for less"
             with _out_of_memory_as(GenerationError(message, "out_of_memory")):
                 yield
             self.target.synchronize()
             seconds[stage] = time.perf_counter() - start
 
-        with self._lock, self.target.current(), torch.inference_mode():
-            check_prompts(resolved, self.networks.text.count_tokens, self.card.abilities.max_prompt_tokens)
-            self.target.reset_peak_memory()
+        with self._lock, self.target.current(), self.target.peak_memory() as peak_memory:
+            networks, plan = self.networks, self._planner.plan(resolved)
+            check_prompts(resolved, networks.text.count_tokens, self.card.abilities.max_prompt_tokens)
+            sampler, prompts = UniPC(self.checkpoint.scheduler, resolved), branch_prompts(resolved)
+            start = resume.done if resume else 0
+            phases = plan_phases(networks.transformers, self.checkpoint.boundary, sampler.timesteps, resolved, start)
+            steps = {phase.name: len(phase.steps) for phase in phases}
             with timed("text"):
-                texts = self._encode(resolved, observer)
+                networks.cache.arrange(plan.layout)
+                networks.cache.expect(len(prompts) - networks.text.remembers(prompts.get("negative_prompt")), steps)
+                texts = self._encode(prompts, observer)
             with timed("denoise"):
-                latents = self._denoise(resolved, texts, tally, resume, observer)
+                latents = self._denoise(resolved, phases, sampler, texts, tally, resume, observer)
+            cache_use = networks.cache.use()
             with timed("decode"):
-                frames = self._decode(resolved, latents, observer)
-            stats = Stats(seconds=seconds, peak_memory_bytes=self.target.peak_memory(), expert_loads=tally.read())
+                networks.cache.expect(1, steps)  # the next job's first layers load meanwhile
+                strips = strip_rows(latents.shape[3], plan.strip_rows)
+                frames = decode(networks.vae, latents, strips, resolved, self.target.kernels, observer)
+            stats = Stats(
+                seconds=seconds,
+                peak_memory_bytes=peak_memory(),
+                planned_peak_bytes=plan.peak_bytes,
+                cache=cache_use,
+                vae_tiles=len(strips),
+                expert_loads=tally.read(),
+            )
         return Video(frames, latents.to("cpu", copy=True, memory_format=torch.contiguous_format), resolved, stats)
 
-    def _encode(self, request: ResolvedRequest, observer: Observer) -> list[Tensor]:
-        prompts, encoder = branch_prompts(request), self.networks.text
+    @torch.inference_mode()
+    def _encode(self, prompts: dict[str, str], observer: Observer) -> list[Tensor]:
+        encoder = self.networks.text
         texts: list[Tensor] = []
         observer.progress("text", 0, len(prompts))
         for name, prompt in prompts.items():
@@ -122,16 +161,18 @@ class Engine:
             observer.progress("text", len(texts), len(prompts))
         return texts
 
+    @torch.inference_mode()
     def _denoise(
         self,
         request: ResolvedRequest,
+        phases: list[Phase],
+        sampler: UniPC,
         texts: list[Tensor],
         tally: RoutingTally,
         resume: ResumeState | None,
         observer: Observer,
     ) -> Tensor:
         run = Runtime(self.target.kernels, expert_budget=request.expert_budget, tally=tally)
-        sampler = UniPC(self.checkpoint.scheduler, request)
         if resume is None:
             start, latents = 0, draw_noise(self.checkpoint.latent_shape(request), request.seed).to(self.target.device)
         else:
@@ -139,29 +180,12 @@ class Engine:
             sampler.restore(resume.done, resume.history)
 
         observer.progress("denoise", start, request.num_inference_steps)
-        for phase in plan_phases(
-            self.networks.transformers, self.checkpoint.boundary, sampler.timesteps, request, start
-        ):
+        for phase in phases:
             steps = denoise(phase, latents, texts, sampler, run, observer.heartbeat)
             for done, latents in steps:
                 observer.resumable(ResumeState(done, latents, sampler.history(), dict(tally.totals)))
                 observer.progress("denoise", done, request.num_inference_steps)
         return latents
-
-    def _decode(self, request: ResolvedRequest, latents: Tensor, observer: Observer) -> Frames:
-        frames = np.empty((request.num_frames, request.height, request.width, 3), np.uint8)
-        filled = 0
-        observer.progress("decode", 0, latents.shape[2])
-        for done, pixels in enumerate(self.networks.vae(latents, self.target.kernels, observer.heartbeat), 1):
-            pixels = pixels.float()
-            if not pixels.sum().isfinite():
-                raise GenerationError(f"the VAE gave NaN or infinity from frame {filled + 1}", "nan")
-            chunk = frames[filled : filled + len(pixels)]
-            torch.from_numpy(chunk).copy_(pixels.clamp_(-1, 1).add_(1).mul_(127.5).round_().byte())
-            filled += len(chunk)
-            observer.frames(chunk)
-            observer.progress("decode", done, latents.shape[2])
-        return frames
 
 
 @contextlib.contextmanager

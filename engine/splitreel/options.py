@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import ByteSize, Field, field_validator
 
 from splitreel.schema import Caseless, Frozen
 
@@ -22,6 +22,21 @@ class EngineOptions(Frozen):
     kernels: Caseless[Literal["auto", "triton", "torch"]] = Field(
         default="auto", description="triton or torch. auto is triton on CUDA."
     )
+
+    memory_budget: ByteSize | None = Field(
+        default=None, gt=0, description="The most memory to use on a device, such as 24GiB. Unset: what is free."
+    )
+
+    def dtype_on(self, device_type: str) -> str:
+        return self.dtype if self.dtype != "auto" else "bfloat16" if device_type == "cuda" else "float32"
+
+    @field_validator("memory_budget", mode="before")
+    @classmethod
+    def _read_budget(cls, budget: Any) -> Any:
+        """pydantic alone would read `1,5GiB` as one byte."""
+        if isinstance(budget, str) and not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*([kmgt]i?b|b)?\s*", budget, re.I):
+            raise ValueError(f"{budget!a} is not a size such as 24GiB, 500MB or a number of bytes")
+        return budget
 
     @field_validator("model", mode="before")
     @classmethod

@@ -14,7 +14,19 @@ class GroupLoad(TypedDict):
     entropy: float  # 0 for a router that is sure of every token, 1 for one with no opinion
 
 
+class CacheUse(TypedDict):
+    """An item is one expert, or one dense part of a block, each time that it is used."""
+
+    hits: int  # items that were resident
+    misses: int  # items that were streamed
+    bytes_streamed: int
+    stalled_seconds: float  # that computation waited for them
+
+
 class Stats(TypedDict):
     seconds: dict[str, float]  # by stage
-    peak_memory_bytes: int  # on CUDA, allocated during this video; on a CPU, the process's peak resident size
+    peak_memory_bytes: int  # on CUDA, allocated during this video; on a CPU, the process's private memory
+    planned_peak_bytes: int
+    cache: CacheUse
+    vae_tiles: int  # above 1, the budget made the VAE decode in strips, which changes pixels slightly
     expert_loads: list[GroupLoad]

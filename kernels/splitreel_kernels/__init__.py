@@ -1,6 +1,4 @@
-"""Tensors in, tensors out. `fused` holds the Triton kernels and `twins` the same operations in torch."""
+"""Tensors in, tensors out. `fused` holds the Triton kernels and `twins` the same operations in torch.
 
-from splitreel_kernels.interface import DROPPED, Choices, FeedForwardWeights, Kernels
-from splitreel_kernels.twins import TORCH
-
-__all__ = ["DROPPED", "TORCH", "Choices", "FeedForwardWeights", "Kernels"]
+This file imports nothing, so that the planner can read `limits` without torch.
+"""

@@ -8,11 +8,7 @@ from torch import Tensor
 
 from splitreel_kernels import cpu
 from splitreel_kernels.interface import FeedForwardWeights
-
-# How much of a hidden activation exists at once. A CPU's tile is small enough for malloc to recycle, and tall enough
-# that MKL spends little on packing the weights.
-GPU_CHUNK = 2**29  # elements
-CPU_TILE_ROWS, CPU_TILE_ELEMENTS = 4096, 2**22
+from splitreel_kernels.limits import CPU_TILE_ELEMENTS, CPU_TILE_ROWS, GPU_CHUNK
 
 CACHE_PIECE = 2**18  # elements that stay in a core's cache through several passes
 FEW_ROWS = 512  # below this, MKL is up to 40% faster with the weights as its left operand

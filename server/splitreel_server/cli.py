@@ -80,6 +80,21 @@ def serve(**options: Any) -> None:
     serve(settings)
 
 
+@app.command()
+@with_options(EngineOptions, VideoSettings)
+def plan(
+    link_speed: Annotated[float, typer.Option(min=1e-3, max=1e6, help="From the host to the device, in GB/s.")] = 25,
+    tflops: Annotated[float, typer.Option(min=1e-3, max=1e6, help="The device's compute rate, in TFLOP/s.")] = 150,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    **options: Any,
+) -> None:
+    """Show what would live where, from the configuration alone. It plans for a GPU unless --devices is cpu."""
+    from splitreel_server.plan import show_plan
+
+    request = VideoRequest(prompt="any", **given(VideoSettings, options))
+    show_plan(EngineOptions(**given(EngineOptions, options)), request, link_speed, tflops, as_json)
+
+
 def fail(message: str, status: int = 2) -> NoReturn:
     print("splitreel:", *message.split(), file=sys.stderr)
     sys.exit(status)

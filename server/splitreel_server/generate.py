@@ -44,7 +44,7 @@ def generate(options: EngineOptions, request: VideoRequest, output: Path, latent
     logging.basicConfig(format="%(message)s")
     logging.getLogger("splitreel").setLevel(logging.INFO)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
-    with Engine(options) as engine, Progress(*columns, console=Console(stderr=True)) as bars:
+    with Engine(options, resolved) as engine, Progress(*columns, console=Console(stderr=True)) as bars:
         video = engine.generate(resolved, ProgressBars(bars))
     video.save(output)
     if latents is not None:

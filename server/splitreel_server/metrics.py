@@ -22,6 +22,10 @@ step_seconds = Histogram("splitreel_step_seconds", "Denoising steps.", buckets=S
 expert_tokens = Counter("splitreel_expert_tokens", "Choices that an expert ran, over all layers.", ["group", "expert"])
 dropped_choices = Counter("splitreel_dropped_choices", "Choices lost to capacity or the expert budget.", ["group"])
 routing_entropy = Gauge("splitreel_routing_entropy", "Of the last completed job, from 0 to 1.", ["layer", "group"])
+cache_hits = Counter("splitreel_expert_cache_hits", "Uses of an expert or a dense part that was resident.")
+cache_misses = Counter("splitreel_expert_cache_misses", "Uses of an expert or a dense part that was streamed.")
+cache_bytes = Counter("splitreel_expert_cache_bytes", "Weights streamed to the device.")
+cache_stalls = Counter("splitreel_expert_cache_stalled_seconds", "Time that computation waited for weights.")
 workers = Gauge("splitreel_workers", "Workers by state.", ["state"])
 worker_restarts = Counter("splitreel_worker_restarts", "Workers that died or hung.")
 device_memory = Gauge("splitreel_device_memory_bytes", "The peak of the last job completed on a device.", ["device"])
@@ -41,6 +45,11 @@ for code in ("nan", "out_of_memory", "worker_lost", "disk_full", "storage_error"
 def observe_video(stats: Stats) -> None:
     for stage, seconds in stats["seconds"].items():
         stage_seconds.labels(stage).observe(seconds)
+    cache = stats["cache"]
+    cache_hits.inc(cache["hits"])
+    cache_misses.inc(cache["misses"])
+    cache_bytes.inc(cache["bytes_streamed"])
+    cache_stalls.inc(cache["stalled_seconds"])
     entropies = defaultdict(list)  # Wan2.2's two transformers have the same layer numbers
     for load in stats["expert_loads"]:
         entropies[load["layer"], load["group"]].append(load["entropy"])

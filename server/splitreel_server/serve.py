@@ -14,6 +14,7 @@ import uvicorn
 from prometheus_client import start_http_server
 
 from splitreel.errors import OptionError, SplitreelError
+from splitreel.placement.memory import host_available
 from splitreel_server import logs, metrics, webhooks
 from splitreel_server.api.app import create_app
 from splitreel_server.api.following import StreamAborted
@@ -62,9 +63,14 @@ async def _run(settings: ServeSettings, model: ServedModel, ledger: Ledger, keys
     await jobs.adopt(None if settings.dtype == "auto" else settings.dtype)
 
     async with asyncio.TaskGroup() as tasks:
-        start = partial(Start, workers=settings.workers, save_every=settings.save_every)
+        start = partial(
+            Start,
+            workers=settings.workers,
+            host_share=host_available() // settings.workers,
+            save_every=settings.save_every,
+        )
         supervisors = [
-            Supervisor(jobs, start(options=settings.worker_options(index, model.commit), index=index), tasks)
+            Supervisor(jobs, model, start(options=settings.worker_options(index, model.commit), index=index), tasks)
             for index in range(settings.workers)
         ]
         _watch(jobs, supervisors)

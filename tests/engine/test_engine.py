@@ -12,6 +12,7 @@ from compare import describe_shape, error
 from splitreel import Engine, GenerationError, Observer, OptionError, RequestError, SplitreelError, VideoRequest
 from splitreel.sampling import state
 from splitreel.sampling.state import ResumeState
+from splitreel_kernels.twins import TORCH
 from synthetic import recipe, write_sparse
 
 SMALL = VideoRequest(prompt="a red circle", width=32, height=48, num_frames=9, num_inference_steps=5, seed=3)
@@ -91,7 +92,9 @@ def test_a_job_that_is_stopped_leaves_nothing_for_the_next(checkpoint, beats):
 def test_nan_fails_the_video_and_says_so(checkpoint, network, message):
     engine = Engine.load(checkpoint("top-k"))
     networks = engine.networks
-    (networks.vae.post_quant_conv if network == "vae" else networks.transformers[0].patch_embedding).bias[0] = torch.nan
+    (networks.vae.post_quant_conv if network == "vae" else networks.transformers["transformer"].patch_embedding).bias[
+        0
+    ] = torch.nan
     with pytest.raises(GenerationError, match=message) as caught:
         engine.generate(SMALL)
     assert caught.value.code == "nan"
@@ -170,13 +173,11 @@ def test_triton_gives_the_video_that_torch_gives(checkpoint, device):
 @pytest.mark.parametrize("name", ["norm_modulate", "gate_residual", "rms_norm_rope", "add_experts"])
 def test_a_kernel_that_is_wrong_in_one_token_stops_the_start(checkpoint, device, monkeypatch, name):
     def faulty(*args):
-        result = getattr(splitreel_kernels.TORCH, name)(*args)
+        result = getattr(TORCH, name)(*args)
         (args[0] if result is None else result)[..., -1, :] *= 1.2
         return result
 
-    monkeypatch.setattr(
-        splitreel_kernels.fused, "TRITON", dataclasses.replace(splitreel_kernels.TORCH, **{name: faulty})
-    )
+    monkeypatch.setattr(splitreel_kernels.fused, "TRITON", dataclasses.replace(TORCH, **{name: faulty}))
     with pytest.raises(OptionError, match=f"{name} differs.*--kernels torch"):
         Engine.load(checkpoint("channel-split"), device=device, kernels="triton")
 

@@ -11,7 +11,7 @@ from splitreel.moe import routing
 from splitreel.moe.config import MoEConfig
 from splitreel.moe.layer import MoELayer
 from splitreel.moe.tally import RoutingTally
-from splitreel_kernels import DROPPED, Choices
+from splitreel_kernels.interface import DROPPED, Choices
 from synthetic import group, recipe, sparse_tensors
 
 

@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from compare import TOLERANCE, error
-from splitreel_kernels import FeedForwardWeights, cpu, dense
+from splitreel_kernels import cpu, dense
 from splitreel_kernels.convolution import convolve
+from splitreel_kernels.interface import FeedForwardWeights
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

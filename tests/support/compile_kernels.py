@@ -11,8 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from splitreel_kernels import Choices, FeedForwardWeights
 from splitreel_kernels.fused import TRITON, experts
+from splitreel_kernels.interface import Choices, FeedForwardWeights
 
 capability = int(sys.argv[1])
 target = GPUTarget("cuda", capability, 32)

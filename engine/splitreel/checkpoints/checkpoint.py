@@ -33,8 +33,7 @@ class Checkpoint:
     card: ModelCard
 
     @classmethod
-    def open(cls, options: EngineOptions, *, weights: bool = False) -> "Checkpoint":
-        """`weights` also downloads a hub model's weights, once its configuration has proved good."""
+    def open(cls, options: EngineOptions) -> "Checkpoint":
         location = locate(options.model, options.revision, weights=False)
         folder = location.folder
         ratio = read_json(folder / "model_index.json", PipelineConfig).boundary_ratio
@@ -56,8 +55,6 @@ class Checkpoint:
             card = card.overlaid(read_json(path.expanduser(), CardFile), str(path))
         _check_defaults(card)
 
-        if weights and location.commit is not None:
-            locate(options.model, location.commit, weights=True)
         boundary = None if ratio is None else round(ratio * scheduler.num_train_timesteps, 6)
         return cls(location, transformers, boundary, text_encoder, vae, scheduler, card)
 
@@ -67,6 +64,10 @@ class Checkpoint:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing")
         return path
+
+    def download_weights(self, options: EngineOptions) -> None:
+        if self.location.commit is not None:
+            locate(options.model, self.location.commit, weights=True)
 
     def weight_files(self, component: str) -> list[Path]:
         return weight_files(self.location.folder / component)

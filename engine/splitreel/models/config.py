@@ -40,14 +40,31 @@ class TextEncoderConfig(ComponentConfig):
     CLASSES = ("umt5",)
     CLASS_KEY = "model_type"
     d_model: PositiveInt = 512
+    d_kv: PositiveInt = 64
+    d_ff: PositiveInt = 1024
+    num_heads: PositiveInt = 6
+    num_layers: Annotated[int, Field(gt=0, le=1024)] = 8
+    relative_attention_num_buckets: PositiveInt = 32
+    feed_forward_proj: str = "gated-gelu"
 
 
 class VaeConfig(ComponentConfig):
     CLASSES = ("AutoencoderKLWan",)
     z_dim: PositiveInt = 16
-    dim_mult: tuple[PositiveInt, ...] = (1, 2, 4, 4)
+    base_dim: PositiveInt = 96
+    decoder_base_dim: PositiveInt | None = None
+    dim_mult: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 4, 4)
+    num_res_blocks: PositiveInt = 2
+    is_residual: bool = False
+    out_channels: PositiveInt = 3
     temperal_downsample: tuple[bool, ...] = (False, True, True)  # sic
     patch_size: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.temperal_downsample) < len(self.dim_mult) - 1:
+            raise ValueError("temperal_downsample needs an entry for each level but the last")
+        return self
 
     @property
     def spatial_scale(self) -> int:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from splitreel.moe.tally import RoutingTally
-from splitreel_kernels import TORCH, Kernels
+from splitreel_kernels.interface import Kernels
+from splitreel_kernels.twins import TORCH
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:

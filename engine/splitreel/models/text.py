@@ -1,8 +1,8 @@
 """Prompts to umT5's hidden states."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
@@ -16,8 +16,9 @@ def build_umt5(config: TextEncoderConfig) -> nn.Module:
 
 
 class TextEncoder:
-    def __init__(self, model: nn.Module, tokenizer: Path) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, embed: Callable[[list[int]], Tensor], tokenizer: Path) -> None:
+        """`embed` looks tokens up, so that the vocabulary's two gigabytes need not be on the device."""
+        self.model, self._embed = model, embed
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(tokenizer, local_files_only=True, trust_remote_code=False)
         except Exception as error:  # tokenizers raises no narrower type
@@ -30,12 +31,14 @@ class TextEncoder:
     def encode(self, text: str) -> Tensor:
         """[tokens, width]. The encoder would mask any padding, so none is computed."""
         ids = self.tokenizer(text, truncation=True, max_length=TEXT_TOKENS).input_ids
-        device = next(self.model.parameters()).device
-        hidden: Tensor = self.model(torch.tensor([ids], device=device)).last_hidden_state
+        hidden: Tensor = self.model(inputs_embeds=self._embed(ids)[None]).last_hidden_state
         return hidden[0]
+
+    def remembers(self, negative: str | None) -> bool:
+        return self._negative is not None and self._negative[0] == negative
 
     def encode_negative(self, text: str) -> Tensor:
         """Remembers its last result, since most requests keep the default negative prompt."""
-        if self._negative is None or self._negative[0] != text:
+        if self._negative is None or not self.remembers(text):
             self._negative = text, self.encode(text)
         return self._negative[1]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from splitreel.models.config import VaeConfig
 from splitreel.models.runtime import attention
-from splitreel_kernels import Kernels
 from splitreel_kernels.convolution import convolve
 from splitreel_kernels.dense import linear
+from splitreel_kernels.interface import Kernels
 
 HISTORY = 2  # past frames that a causal convolution reads
 NORM_EPS = 1e-24  # the original divides by max(length, 1e-12)

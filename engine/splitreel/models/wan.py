@@ -11,8 +11,8 @@ from splitreel.models.config import TEXT_TOKENS, WanConfig
 from splitreel.models.encodings import fold_padding, rope_table, sinusoid
 from splitreel.models.runtime import Runtime, attention
 from splitreel.moe.layer import MoELayer
-from splitreel_kernels import FeedForwardWeights
 from splitreel_kernels.dense import feed_forward, linear
+from splitreel_kernels.interface import FeedForwardWeights
 
 
 class Context(NamedTuple):
@@ -82,7 +82,9 @@ class SelfAttention(Attention):
     def forward(self, x: Tensor, rope: Tensor, run: Runtime) -> Tensor:
         q, k, v = self.to_qkv(x).chunk(3, -1) if self.to_qkv else (self.to_q(x), self.to_k(x), self.to_v(x))
         q, k = self.normed(q, self.norm_q, rope, run), self.normed(k, self.norm_k, rope, run)
-        return self.to_out(run.self_attention(q, k, self.split(v)).flatten(2))
+        attended = run.self_attention(q, k, self.split(v))
+        del q, k, v  # five times the size of x, at the layer's peak of memory
+        return self.to_out(attended.flatten(2))
 
 
 class CrossAttention(Attention):
@@ -114,6 +116,7 @@ class Block(nn.Module):
         x = add(x, self.attn1(norm(x, 1 + scale, shift, self.eps), context.rope, run), gate)
         normed = x if self.norm2 is None else norm(x, self.norm2.weight[None], self.norm2.bias[None], self.eps)
         x = self.attn2(normed, context, run).add_(x)
+        del normed
         return add(x, self.ffn(norm(x, 1 + ffn_scale, ffn_shift, self.eps), run), ffn_gate)
 
 

@@ -20,6 +20,14 @@ class GroupConfig(Frozen):
     reads: Channels
     writes: Channels
 
+    @property
+    def inputs(self) -> int:
+        return self.reads[1] - self.reads[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.writes[1] - self.writes[0]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.top_k > self.experts:

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from splitreel.models.runtime import Runtime
 from splitreel.moe import routing
 from splitreel.moe.config import GroupConfig, MoEConfig
-from splitreel_kernels import FeedForwardWeights
 from splitreel_kernels.dense import feed_forward
+from splitreel_kernels.interface import FeedForwardWeights
 
 
 class Projection(nn.Module):
@@ -31,12 +31,11 @@ class Experts(nn.Module):
 
 class ExpertGroup(Experts):
     def __init__(self, config: GroupConfig) -> None:
-        inputs, outputs = len(range(*config.reads)), len(range(*config.writes))
-        super().__init__(inputs, config.width, outputs, config.experts)
-        self.router = Projection(config.experts, inputs)
+        super().__init__(config.inputs, config.width, config.outputs, config.experts)
+        self.router = Projection(config.experts, config.inputs)
         self.reads, self.writes = slice(*config.reads), slice(*config.writes)
-        # Where each expert lies in `weights()`. Made on the CPU, since the rest may be built on the meta device.
-        self.slots = nn.Buffer(torch.arange(config.experts, dtype=torch.int32, device="cpu"), persistent=False)
+        # Where each expert lies in `weights()`.
+        self.slots = nn.Buffer(torch.arange(config.experts, dtype=torch.int32), persistent=False)
 
 
 class MoELayer(nn.Module):

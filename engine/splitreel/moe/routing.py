@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from splitreel.moe.config import MoEConfig
-from splitreel_kernels import DROPPED, Choices
+from splitreel_kernels.interface import DROPPED, Choices
 
 
 def score(x: Tensor, router: Tensor, config: MoEConfig) -> Tensor:

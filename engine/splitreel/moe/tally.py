@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitreel.stats import GroupLoad
-from splitreel_kernels import DROPPED, Choices
+from splitreel_kernels.interface import DROPPED, Choices
 
 
 class RoutingTally:

@@ -1,12 +1,14 @@
-"""Building a checkpoint's networks on the meta device, checking their files, and giving them their weights."""
+"""Building a checkpoint's networks on the meta device, checking their files, and handing their weights to the cache."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.checkpoints.weights import WeightSource, tied_keys
@@ -14,8 +16,12 @@ from splitreel.errors import CheckpointError
 from splitreel.models.text import TextEncoder, build_umt5
 from splitreel.models.vae import VaeDecoder
 from splitreel.models.wan import WanTransformer
+from splitreel.placement.banks import Bank, ExpertBank, Weight
+from splitreel.placement.cache import WeightCache
 from splitreel.placement.fusion import fuse_projections
+from splitreel.placement.inventory import Unit
 from splitreel.placement.target import Target
+from splitreel.placement.transport import CpuTransport, CudaTransport
 
 M = TypeVar("M", bound=nn.Module)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -24,47 +30,71 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 @dataclass(frozen=True)
 class Networks:
     text: TextEncoder
-    transformers: list[WanTransformer]
+    transformers: dict[str, WanTransformer]
     vae: VaeDecoder
+    cache: WeightCache
 
 
-def load_networks(checkpoint: Checkpoint, target: Target) -> Networks:
-    """Every file is checked before any is loaded, so a broken checkpoint fails in seconds."""
-    pending: list[tuple[nn.Module, WeightSource]] = []
+def load_networks(checkpoint: Checkpoint, target: Target, units: list[Unit]) -> Networks:
+    """Loads what is always resident. The units' weights stay in their files until the cache is arranged."""
+    components = nn.ModuleDict()
+    weights: dict[str, Weight] = {}
 
     def build(component: str, make: Callable[[], M]) -> M:
         source = WeightSource(checkpoint.weight_files(component))
         try:
             with torch.device("meta"):
-                module = make()
+                components[component] = module = make().eval()
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             raise CheckpointError(f"{source.folder}/config.json does not describe a model: {error!r}") from error
         source.check(module, getattr(module, "UNUSED", ()))
-        pending.append((module, source))
+        weights.update((f"{component}.{key}", weight) for key, weight in _weights_of(module, source, target).items())
         return module
 
-    networks = Networks(
-        TextEncoder(build("text_encoder", partial(build_umt5, checkpoint.text_encoder)), checkpoint.tokenizer.parent),
-        [build(name, partial(WanTransformer, config, name)) for name, config in checkpoint.transformers.items()],
-        build("vae", partial(VaeDecoder, checkpoint.vae)),
-    )
-    while pending:  # popped, so that each source's mapping is released as soon as it has been read
-        fill(*pending.pop(), target)
-    return networks
+    umt5 = build("text_encoder", partial(build_umt5, checkpoint.text_encoder))
+    transformers = {name: build(name, partial(WanTransformer, c, name)) for name, c in checkpoint.transformers.items()}
+    vae = build("vae", partial(VaeDecoder, checkpoint.vae))
+    vocabulary = weights.pop("text_encoder.shared.weight")
+
+    def embed(ids: list[int]) -> Tensor:
+        return vocabulary.source.view(*vocabulary.keys)[ids].to(target.device, target.dtype)
+
+    text = TextEncoder(umt5, embed, checkpoint.tokenizer.parent)
+    cache = _attach_cache(components, units, weights, target.device)
+    for weight in weights.values():
+        weight.bind(weight.read_into(weight.allocate(target.device)))
+    return Networks(text, transformers, vae, cache)
 
 
-def fill(module: nn.Module, source: WeightSource, target: Target) -> None:
-    """Read, fuse and cast, a tensor at a time, straight into its place on the device."""
-    fused = fuse_projections(module)
-    float32 = set(getattr(module, "FLOAT32", ()))
-    state: dict[str, nn.Parameter] = {}
+def _weights_of(module: nn.Module, source: WeightSource, target: Target) -> dict[str, Weight]:
+    """Fuses the module, and says how each of its parameters is made: read, concatenated and cast."""
+    fused, float32 = fuse_projections(module), set(getattr(module, "FLOAT32", ()))
+    weights = {}
     for parameter, keys in tied_keys(module):
-        parts = fused.get(keys[0]) or [next(key for key in keys if key in source)]
+        path, _, name = keys[0].rpartition(".")
         dtype = torch.float32 if float32 & set(keys[0].split(".")) else target.dtype
         layout = CHANNELS_LAST.get(parameter.dim()) if isinstance(module, VaeDecoder) else None
-        tensor = torch.empty(parameter.shape, dtype=dtype, device=target.device, memory_format=layout)
-        for place, part in zip(tensor.chunk(len(parts)), parts, strict=True):
-            place.copy_(source.read(part))
-        state |= dict.fromkeys(keys, nn.Parameter(tensor, requires_grad=False))
-    module.load_state_dict(state, assign=True)
-    module.to(target.device).eval().requires_grad_(False)
+        template = torch.empty(parameter.shape, dtype=dtype, device="meta", memory_format=layout)
+        stored = fused.get(keys[0]) or [next(key for key in keys if key in source)]
+        weights[keys[0]] = Weight(module.get_submodule(path), name, template, source, stored)
+    return weights
+
+
+def _attach_cache(
+    components: nn.Module, units: list[Unit], weights: dict[str, Weight], device: torch.device
+) -> WeightCache:
+    """Takes the units' weights out of `weights`."""
+    kinds: dict[str, dict[Unit, list[Weight]]] = defaultdict(dict)
+    for unit in units:
+        keys = [key for part in unit.parts for key, _ in components.get_submodule(part).named_parameters(part)]
+        kinds[unit.kind][unit] = [weights.pop(key) for key in keys]
+    banks: dict[str, Bank] = {}
+    for kind, members in kinds.items():
+        groups = {unit: components.get_submodule(unit.parts[0].rpartition(".")[0]) for unit in members if unit.experts}
+        banks[kind] = ExpertBank(members, groups, device) if groups else Bank(members, device)
+
+    calls = [tuple(call) for _, call in itertools.groupby(units, lambda unit: unit.module)]
+    cache = WeightCache(banks, calls, CudaTransport(device) if device.type == "cuda" else CpuTransport())
+    for first, *_ in calls:
+        components.get_submodule(first.module).register_forward_pre_hook(partial(cache.enter, first.module))
+    return cache

@@ -17,9 +17,10 @@ GRID = (2, 5, 7)  # tokens in time, height and width: two branches of these fill
 
 def check_kernels(networks: Networks, target: Target) -> None:
     run = Runtime(checked(target.kernels))
+    networks.cache.expect(2, dict.fromkeys(networks.transformers, 1))
     try:
         texts = [networks.text.encode(text) for text in ("a fox runs through snow", "")]
-        for model in networks.transformers:
+        for model in networks.transformers.values():
             sizes = [tokens * patch for tokens, patch in zip(GRID, model.config.patch_size, strict=True)]
             noise = torch.randn(1, model.config.in_channels, *sizes, generator=torch.Generator().manual_seed(0))
             latents, timestep = noise.to(target.device), torch.tensor(500, device=target.device)

@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-import resource
-import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from splitreel.errors import OptionError
 from splitreel.options import EngineOptions
-from splitreel_kernels import TORCH, Kernels
+from splitreel.placement.memory import host_available, private_peak
+from splitreel_kernels.interface import Kernels
+from splitreel_kernels.twins import TORCH
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Target:
             raise OptionError(f"an engine runs on one device, and {len(options.devices)} were given")
         device = _choose_device(options.devices[0])
         cuda = device.type == "cuda"
-        dtype = ("bfloat16" if cuda else "float32") if options.dtype == "auto" else options.dtype
+        dtype = options.dtype_on(device.type)
         triton = cuda if options.kernels == "auto" else options.kernels == "triton"
         if dtype == "bfloat16" and cuda and torch.cuda.get_device_capability(device)[0] < 8:
             raise OptionError(f"{torch.cuda.get_device_name(device)} has no bfloat16: use --dtype float32")
@@ -43,14 +44,21 @@ class Target:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def reset_peak_memory(self) -> None:
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            return torch.cuda.mem_get_info(self.device)[0] + cached
+        return host_available()
+
+    @contextlib.contextmanager
+    def peak_memory(self) -> Iterator[Callable[[], int]]:
+        """Gives a function for the most that has been held within the block."""
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
-
-    def peak_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            yield lambda: torch.cuda.max_memory_allocated(self.device)
+        else:
+            with private_peak() as peak:
+                yield peak
 
 
 def _choose_device(name: str) -> torch.device:

@@ -16,6 +16,7 @@ from splitreel.sampling.samplers import UniPC
 class Phase(NamedTuple):
     """A run of steps with one transformer and one guidance scale."""
 
+    name: str
     model: WanTransformer
     steps: range
     guidance: float
@@ -26,13 +27,14 @@ def draw_noise(shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 def plan_phases(
-    models: list[WanTransformer], boundary: float | None, timesteps: Tensor, request: ResolvedRequest, start: int
+    models: dict[str, WanTransformer], boundary: float | None, timesteps: Tensor, request: ResolvedRequest, start: int
 ) -> list[Phase]:
     """The steps from `start` on. Wan2.2's second transformer takes those below the boundary."""
     switch = len(timesteps) if boundary is None else int((timesteps >= boundary).sum())
-    phases = [Phase(models[0], range(start, switch), request.guidance_scale)]
+    high, *low = models.items()
+    phases = [Phase(*high, range(start, switch), request.guidance_scale)]
     if request.guidance_scale_2 is not None:
-        phases.append(Phase(models[1], range(max(start, switch), len(timesteps)), request.guidance_scale_2))
+        phases.append(Phase(*low[0], range(max(start, switch), len(timesteps)), request.guidance_scale_2))
     return [phase for phase in phases if phase.steps]
 
 

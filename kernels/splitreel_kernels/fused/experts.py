@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitreel_kernels.dense import GPU_CHUNK
 from splitreel_kernels.fused.sort import sort_choices
 from splitreel_kernels.interface import Choices, FeedForwardWeights
+from splitreel_kernels.limits import GPU_CHUNK
 
 COMBINE_ELEMENTS = 2048
 
@@ -139,6 +139,7 @@ def _add_chunk(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeight
 
 
 def add_experts(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeights, slots: Tensor) -> None:
+    pool = pool.apply(Tensor.contiguous)  # on a GPU it is so already
     chunks = triton.cdiv(choices.experts.numel() * max(pool.down.shape[1:]), GPU_CHUNK)
     parts = (tensor.chunk(chunks) for tensor in (out, x, choices.experts.contiguous(), choices.weights.contiguous()))
     for out_part, x_part, experts, weights in zip(*parts, strict=True):

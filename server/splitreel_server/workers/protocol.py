@@ -21,6 +21,7 @@ class Start(Message):
     options: EngineOptions
     index: int
     workers: int
+    host_share: int  # of the memory that was free before any worker started
     save_every: float
 
 
@@ -49,6 +50,7 @@ class Ready(Message):
     fingerprint: str
     dtype: str
     device: str
+    budget: int
 
 
 class Heartbeat(Message):

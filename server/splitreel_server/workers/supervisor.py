@@ -9,6 +9,7 @@ from splitreel.errors import OptionError
 from splitreel_server import metrics
 from splitreel_server.jobs.live import Attempt
 from splitreel_server.jobs.queue import JobQueue
+from splitreel_server.model import ServedModel
 from splitreel_server.workers import protocol
 from splitreel_server.workers.link import Link, WorkerLost, local_worker
 
@@ -20,8 +21,8 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60
 
 
 class Supervisor:
-    def __init__(self, jobs: JobQueue, start: protocol.Start, tasks: asyncio.TaskGroup) -> None:
-        self.jobs, self._start, self._tasks = jobs, start, tasks
+    def __init__(self, jobs: JobQueue, model: ServedModel, start: protocol.Start, tasks: asyncio.TaskGroup) -> None:
+        self.jobs, self._model, self._start, self._tasks = jobs, model, start, tasks
         self._link: Link | None = None
         self._device: str | None = None  # set while the worker is ready
         self._attempt: Attempt | None = None
@@ -93,6 +94,7 @@ class Supervisor:
         if ready.fingerprint != self.jobs.fingerprint or self.jobs.dtype not in (None, ready.dtype):
             raise OptionError("the model's files or the devices have changed under the server: start it again")
         await self.jobs.adopt(ready.dtype)
+        self._model.report_budget(self._start.index, ready.device, ready.dtype, ready.budget)
         self._device, self._was_ready = ready.device, True
         log.info("worker %d is ready on %s", self._start.index, ready.device)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from splitreel.errors import SplitreelError
 from splitreel.observer import Frames, Observer, Stage
+from splitreel.request import VideoRequest
 from splitreel.video.mp4 import Mp4Stream
 from splitreel_server.jobs.record import Failure
 from splitreel_server.workers import protocol
@@ -121,7 +122,9 @@ class Worker:
             target = engine.target
             fingerprint = engine.checkpoint.fingerprint
             self._outbox.put(
-                protocol.Ready(fingerprint=fingerprint, dtype=target.dtype_name, device=str(target.device))
+                protocol.Ready(
+                    fingerprint=fingerprint, dtype=target.dtype_name, device=str(target.device), budget=engine.budget
+                )
             )
             while True:
                 end = _run(engine, self._tasks.get())
@@ -139,13 +142,19 @@ def _load(start: protocol.Start) -> "Engine":
     import torch  # on this thread, so that the worker hears a stop during the seconds that it takes
 
     from splitreel.engine import Engine
+    from splitreel.placement.target import Target
 
     options = start.options
     if options.devices == ("auto",) and torch.cuda.device_count():
         options = options.model_copy(update={"devices": (f"cuda:{start.index}",)})
-    if start.workers > 1:
+    target = Target.choose(options)
+    if target.device.type == "cpu" and start.workers > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // start.workers))
-    return Engine(options)
+        options = options.model_copy(update={"memory_budget": options.memory_budget or start.host_share})
+    if target.device.type == "cuda" and options.memory_budget:  # or the allocator's cache may grow past the budget
+        total = torch.cuda.get_device_properties(target.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, options.memory_budget / total), target.device)
+    return Engine(options, VideoRequest(prompt="the default request"))
 
 
 def _run(engine: "Engine", task: Task) -> protocol.End:

@@ -1,0 +1,81 @@
+"""The most memory that each stage's tensors take at one time, counted from the code that makes them."""
+
+import math
+from typing import NamedTuple
+
+from splitreel.models.config import TEXT_TOKENS, TextEncoderConfig, VaeConfig, WanConfig
+from splitreel.placement.inventory import FLOAT32, vae_levels
+from splitreel_kernels.limits import CPU_TILE_ELEMENTS, CPU_TILE_ROWS, GPU_CHUNK
+
+LATENT_COPIES = 14  # the sampler's history and temporaries, two velocities, and a state being saved
+ROUTING_COPIES = 8  # of a group's float32 scores, mostly the int64 keys that `top_experts` ranks
+
+
+class Numbers(NamedTuple):
+    """How a device holds numbers."""
+
+    cuda: bool
+    size: int  # bytes of the model's dtype
+
+    @property
+    def working(self) -> int:
+        """A CPU computes in float32 whatever the dtype, beside the rounded copy."""
+        return self.size if self.cuda or self.size == FLOAT32 else self.size + FLOAT32
+
+
+def text_bytes(config: TextEncoderConfig, numbers: Numbers) -> int:
+    logits = config.num_heads * TEXT_TOKENS * (3 * numbers.size + FLOAT32)
+    return TEXT_TOKENS * (max(logits, 5 * config.d_ff * numbers.size) + 6 * config.d_model * numbers.size)
+
+
+def denoise_bytes(config: WanConfig, latent_shape: tuple[int, ...], branches: int, numbers: Numbers) -> int:
+    size, width = numbers.size, config.width
+    tokens = math.prod(latent_shape[2:]) // math.prod(config.patch_size)
+    rows = branches * tokens
+    stream = rows * width  # numbers in the residual stream
+
+    def feed_forward(hidden: int, rows: int) -> int:
+        if numbers.cuda:  # before and after the activation
+            return 2 * size * rows * hidden // math.ceil(rows * hidden / GPU_CHUNK)
+        widened = 2 * hidden * width * FLOAT32 if size != FLOAT32 else 0
+        return widened + FLOAT32 * min(min(rows, CPU_TILE_ROWS) * hidden, 2 * CPU_TILE_ELEMENTS)
+
+    attention = (2 * size + 6 * numbers.working) * stream  # the input and its norm; q, k, v; their norms; the result
+    ffn = feed_forward(config.ffn_dim, rows) + size * stream
+    for group in config.moe.groups if config.moe else ():
+        routing = rows * FLOAT32 * (ROUTING_COPIES * group.experts + (group.inputs if size != FLOAT32 else 0))
+        choices = rows * group.top_k
+        if numbers.cuda:
+            chunks = math.ceil(choices * max(group.width, group.outputs) / GPU_CHUNK)
+            experts = size * choices * (group.width + group.outputs) // chunks
+        else:  # one expert at a time, which every token may have chosen
+            experts = feed_forward(group.width, rows) + 2 * FLOAT32 * stream
+        ffn = max(ffn, routing, experts + rows * group.experts * FLOAT32)
+
+    contexts = (
+        2 * config.num_layers * branches * TEXT_TOKENS * width * size + tokens * config.attention_head_dim * FLOAT32
+    )
+    return (
+        max(attention, (2 * size + 2 * numbers.working) * stream + ffn)
+        + contexts
+        + LATENT_COPIES * math.prod(latent_shape) * FLOAT32
+    )
+
+
+def decode_bytes(config: VaeConfig, latent_shape: tuple[int, ...], rows: int, numbers: Numbers) -> int:
+    """For strips of `rows` latent rows. Every convolution keeps two past frames, and one at a time is at work."""
+    _, _, length, _, width = latent_shape
+    levels, frames, pixels = vae_levels(config), 1, rows * width
+    past = 2 * pixels * (config.z_dim + 4 * levels[0].channels)
+    peak = 0
+    for inputs, channels, outputs, doubles_time in levels:
+        past += 2 * pixels * (inputs + (2 * config.num_res_blocks + 1 + doubles_time + (not outputs)) * channels)
+        # The block's input, a residual's input and middle, the normalised copy, its window of frames and the result.
+        peak = max(peak, pixels * (frames * inputs + (5 * frames + 2) * max(inputs, channels)))
+        doubled = 2 * frames if doubles_time and length > 1 else frames
+        peak = max(
+            peak,
+            pixels * (frames * (inputs + channels) + doubled * (channels + (8 + 4 * config.is_residual) * outputs)),
+        )
+        frames, pixels = doubled, 4 * pixels
+    return past * numbers.size + peak * numbers.working + 3 * math.prod(latent_shape) * FLOAT32

@@ -1,0 +1,51 @@
+"""How much host memory there is, and how much of it this process holds."""
+
+import contextlib
+import mmap
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+SAMPLE_SECONDS = 0.005
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def host_available(root: Path = CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """What the machine has free, or less if a container's limit leaves less. Cached files count as free."""
+    available = _fields(Path("/proc/meminfo"))["MemAvailable"] * 1024
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):  # version 2, and version 1
+            name, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+            for group in (Path(path), *Path(path).parents):
+                limit = root / controllers / group.relative_to("/") / name
+                if limit.exists() and (text := limit.read_text().strip()) != "max":
+                    available = min(available, int(text) - _fields(limit.with_name("memory.stat"))[held])
+    return available
+
+
+def private_bytes() -> int:
+    """Resident, and not backed by a file."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * mmap.PAGESIZE
+
+
+@contextlib.contextmanager
+def private_peak() -> Iterator[Callable[[], int]]:
+    """Sampled, since the kernel's own high-water mark includes the mapped checkpoint."""
+    peak, done = private_bytes(), threading.Event()
+
+    def sample() -> None:
+        nonlocal peak
+        while not done.wait(SAMPLE_SECONDS):
+            peak = max(peak, private_bytes())
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield lambda: max(peak, private_bytes())
+    finally:
+        done.set()

@@ -1,0 +1,84 @@
+"""A plan as an operator reads it."""
+
+import math
+from typing import NamedTuple
+
+from splitreel.models.config import WanConfig
+from splitreel.placement.planner import Planner
+from splitreel.request import ResolvedRequest
+from splitreel.schema import Frozen
+
+
+class Placement(Frozen):
+    kind: str
+    resident_bytes: int
+    staging_bytes: int
+    streamed_bytes: int  # kept on the host
+    used: str
+
+
+class Report(Frozen):
+    budget_bytes: int | None
+    smallest_budget_bytes: int
+    peak_bytes: int
+    weights: list[Placement]
+    activation_bytes: dict[str, int]
+    prefetch_depth: int
+    vae_strip_rows: int | None
+    streamed_bytes_per_step: int
+    compute_seconds_per_step: float
+    stall_seconds_per_step: float
+
+
+class Rates(NamedTuple):
+    link: float  # bytes a second
+    compute: float  # FLOP a second
+
+
+def step_flops(config: WanConfig, tokens: int, branches: int) -> int:
+    """Of the matmuls and self-attention."""
+    width, moe = config.width, config.moe
+    sparse_layers = len(set(moe.layers)) if moe else 0
+    products = config.num_layers * (6 * width + 2 * tokens) * width
+    products += (config.num_layers - sparse_layers) * 2 * width * config.ffn_dim
+    if moe is not None:
+        routed = sum(group.top_k * group.width * (group.inputs + group.outputs) for group in moe.groups)
+        products += sparse_layers * (routed + 2 * width * moe.shared_width)
+    return 2 * branches * tokens * products
+
+
+def report(planner: Planner, request: ResolvedRequest, rates: Rates) -> Report:
+    """With two transformers, the figures for a step are those of the one that stalls longer."""
+    plan, checkpoint = planner.plan(request), planner.checkpoint
+    layout, steps = plan.layout, []
+    for name, config in checkpoint.transformers.items():
+        units = [unit for unit in planner.units if unit.component == name and unit.every_step]
+        streamed = sum(layout.streamed(unit) * unit.item_bytes for unit in units)
+        tokens = math.prod(checkpoint.latent_shape(request)[2:]) // math.prod(config.patch_size)
+        compute = step_flops(config, tokens, 1 + (request.guidance_scale > 1)) / rates.compute
+        steps.append((streamed / rates.link - compute, streamed, compute))
+    behind, streamed, compute = max(steps)
+
+    always = {"resident_bytes": plan.fixed_bytes, "staging_bytes": 0, "streamed_bytes": 0}
+    weights = [Placement(kind="VAE, embedders, routers", used="always", **always)] + [
+        Placement(
+            kind=kind,
+            resident_bytes=sum(layout.resident[unit] * unit.item_bytes for unit in units),
+            staging_bytes=layout.staging_bytes(units),
+            streamed_bytes=sum(layout.streamed(unit) * unit.item_bytes for unit in units),
+            used="each step" if units[0].every_step else "once a job",
+        )
+        for kind, units in layout.by_kind().items()
+    ]
+    return Report(
+        budget_bytes=planner.budget,
+        smallest_budget_bytes=plan.smallest_budget,
+        peak_bytes=plan.peak_bytes,
+        weights=weights,
+        activation_bytes=plan.activation_bytes,
+        prefetch_depth=layout.depth if any(each.streamed_bytes for each in weights) else 0,
+        vae_strip_rows=plan.strip_rows,
+        streamed_bytes_per_step=streamed,
+        compute_seconds_per_step=compute,
+        stall_seconds_per_step=max(behind, 0),
+    )

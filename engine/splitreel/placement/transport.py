@@ -1,0 +1,124 @@
+"""Moving bytes to the device while it computes. Nothing here decides what moves."""
+
+import mmap
+import time
+import weakref
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from splitreel.placement.memory import host_available
+
+BOUNCE_BYTES = 2**26
+HOST_SPARE_BYTES = 2**32  # left unpinned, for frames, ffmpeg and the page cache
+
+
+class Move(NamedTuple):
+    place: Tensor  # on the device, contiguous
+    stored: Tensor  # in the mapped file, in whatever dtype that has
+    key: Hashable  # names `stored`
+    first: int  # `place` takes the rows of `stored` from this one on
+
+
+class Transport(Protocol):
+    def start(self, moves: list[Move]) -> Any:
+        """Returns a ticket at once. The copies begin only after all computation issued so far."""
+
+    def wait(self, ticket: Any) -> None:
+        """Computation issued from now on begins only after the ticket's copies."""
+
+    def take_stalled_seconds(self) -> float:
+        """How long computation has waited since the last call."""
+
+
+class CpuTransport:
+    """The mapped file is the far tier. A thread reads ahead in it, and casts as it copies."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._stalled = 0.0
+
+    def start(self, moves: list[Move]) -> Future[Any]:
+        return self._thread.submit(self._copy, moves)
+
+    def _copy(self, moves: list[Move]) -> Any:
+        for place, stored, _, first in moves:
+            place.copy_(stored[first:])
+
+    def wait(self, ticket: Future[Any]) -> None:
+        began = time.perf_counter()
+        ticket.result()
+        self._stalled += time.perf_counter() - began
+
+    def take_stalled_seconds(self) -> float:
+        stalled, self._stalled = self._stalled, 0.0
+        return stalled
+
+
+class CudaTransport:
+    """Copies run on a side stream, ordered against the computation by events alone.
+
+    A weight is cast once, into pinned host memory. Once the host has no room for that, the others stay in the
+    mapped file and pass through two small pinned buffers; a thread does that, so that no launch waits for it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
+        self._pinned: dict[Hashable, Tensor | None] = {}
+        self._bounce: list[tuple[Tensor, torch.cuda.Event]] = []
+        self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    def start(self, moves: list[Move]) -> Future[torch.cuda.Event]:
+        return self._thread.submit(self._copy, moves, torch.cuda.current_stream(self._device).record_event())
+
+    def _copy(self, moves: list[Move], free: torch.cuda.Event) -> torch.cuda.Event:
+        self._stream.wait_event(free)
+        with torch.cuda.stream(self._stream):
+            for place, stored, key, first in moves:
+                if key not in self._pinned:
+                    size = stored.numel() * place.element_size()
+                    fits = host_available() - size > HOST_SPARE_BYTES
+                    self._pinned[key] = (
+                        pinned_bytes(size).view(place.dtype).view(stored.shape).copy_(stored) if fits else None
+                    )
+                if (pinned := self._pinned[key]) is not None:
+                    place.copy_(pinned[first:], non_blocking=True)
+                else:
+                    self._copy_through_bounce(place, stored[first:])
+        return self._stream.record_event()
+
+    def _copy_through_bounce(self, place: Tensor, stored: Tensor) -> None:
+        self._bounce = self._bounce or [(pinned_bytes(BOUNCE_BYTES), torch.cuda.Event()) for _ in range(2)]
+        count = BOUNCE_BYTES // place.element_size()
+        for piece, source in zip(place.view(-1).split(count), stored.view(-1).split(count), strict=True):
+            self._bounce.reverse()
+            buffer, sent = self._bounce[0]
+            sent.synchronize()
+            piece.copy_(buffer.view(place.dtype)[: len(piece)].copy_(source), non_blocking=True)
+            sent.record(self._stream)
+
+    def wait(self, ticket: Future[torch.cuda.Event]) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        reached = stream.record_event(torch.cuda.Event(enable_timing=True))
+        stream.wait_event(ticket.result())
+        self._stalls.append((reached, stream.record_event(torch.cuda.Event(enable_timing=True))))
+
+    def take_stalled_seconds(self) -> float:
+        stalls, self._stalls = self._stalls, []
+        torch.cuda.current_stream(self._device).synchronize()
+        return sum(reached.elapsed_time(resumed) for reached, resumed in stalls) / 1000
+
+
+def pinned_bytes(size: int) -> Tensor:
+    """Exactly this much: torch's own pinned allocator rounds up to a power of two."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # whole pages, so that no two registrations overlap
+    memory, runtime = torch.frombuffer(pages, dtype=torch.uint8), torch.cuda.cudart()
+    address = memory.data_ptr()
+    torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
+    # The callback holds the pages, so that they are unregistered before they are unmapped.
+    weakref.finalize(memory.untyped_storage(), lambda _pages: runtime.cudaHostUnregister(address), pages).atexit = False
+    return memory
