@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-BENCH ?= demo experts float32 bfloat16 service
+BENCH ?= demo experts float32 bfloat16 service cache claims
 
 .PHONY: serve test lint bench gpu-check
 
@@ -28,7 +28,7 @@ gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	@$(GPU_PYTHON) -P -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(GPU_PYTHON) -P -m pytest -m gpu tests/kernels tests/engine --junitxml results/gpu-tests.xml; tests=$$?; \
-	$(GPU_PYTHON) -u benchmarks/run.py gpu-experts gpu-video --json results/gpu-check.json && exit $$tests
+	$(GPU_PYTHON) -u benchmarks/run.py gpu-experts gpu-video gpu-streaming gpu-peak --json results/gpu-check.json && exit $$tests
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

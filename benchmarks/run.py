@@ -1,6 +1,7 @@
 """Runs benchmarks by name, prints their rows, and writes them as JSON."""
 
 import argparse
+import gc
 import json
 from importlib import import_module
 from importlib.metadata import version
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 import expert_layer
+import memory
 import whole_video
 from splitreel_kernels.cpu import NATIVE_BFLOAT16
 
@@ -21,9 +23,13 @@ BENCHMARKS = {
     # Where bfloat16 is emulated, one step of diffusers already takes over three times its decode.
     "bfloat16": lambda: whole_video.cpu_workload(torch.bfloat16, 3, vae_width=32, steps=6 if NATIVE_BFLOAT16 else 1),
     "full-vae": lambda: whole_video.cpu_workload(torch.float32, repeats=1, vae_width=96, steps=36),
+    "cache": lambda: memory.billion(repeats=3),
+    "claims": memory.claims,
     "service": lambda: import_module("service").rows(),  # imported late: the GPU rows need no server packages
     "gpu-experts": lambda: expert_layer.rows("cuda", 32768, repeats=9),
     "gpu-video": lambda: whole_video.real_shapes("cuda", repeats=3),
+    "gpu-streaming": lambda: memory.streaming("cuda", repeats=3),
+    "gpu-peak": memory.gpu_peak,
 }
 
 
@@ -44,6 +50,7 @@ def main():
     rows = []
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
+        gc.collect()  # the last benchmark's engines
         for row in BENCHMARKS[name]():
             rows.append(row)
             print(json.dumps(json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.4g}"))))

@@ -13,6 +13,23 @@ from splitreel.checkpoints.locate import DEMO
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
 WAN_5B = {"num_attention_heads": 24, "ffn_dim": 14336, "num_layers": 30, "in_channels": 48, "out_channels": 48}
 WAN_14B = {"num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40}
+UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_heads": 64, "num_layers": 24}
+TI2V_VAE = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+TI2V_VAE |= {"in_channels": 12, "out_channels": 12}
+
+
+def write_configuration(folder, transformers, vae):
+    """All that `splitreel plan` reads of a model with Wan's real text encoder: no weights."""
+    files = {"model_index.json": {"boundary_ratio": 0.875 if len(transformers) == 2 else None}}
+    files |= {"text_encoder/config.json": UMT5_XXL, "vae/config.json": vae, "scheduler/scheduler_config.json": {}}
+    for name, config in zip(("transformer", "transformer_2"), transformers, strict=False):
+        files[f"{name}/config.json"] = config | (
+            {"_class_name": "SplitMoETransformer3DModel"} if "moe" in config else {}
+        )
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder
 
 
 def _vary(module):
@@ -28,7 +45,7 @@ def write_wan(folder, transformer, vae, *, dtype=torch.float32, shard_size="10GB
     """The keyword arguments go to `WanPipeline`. A `boundary_ratio` brings a second transformer."""
     torch.manual_seed(0)
     names = ["transformer", "transformer_2"][: 2 if pipeline.get("boundary_ratio") else 1]
-    text = UMT5Config(vocab_size=16, d_model=transformer.get("text_dim", 4096), d_kv=8, d_ff=32, num_layers=2)
+    text = UMT5Config(vocab_size=16, d_model=transformer.get("text_dim", 4096), d_kv=8, d_ff=32, num_layers=3)
     networks = {name: WanTransformer3DModel(**transformer) for name in names}
     networks |= {"text_encoder": UMT5EncoderModel(text), "vae": AutoencoderKLWan(**vae)}
     WanPipeline(

@@ -26,13 +26,16 @@ def ours(engine, **request):
     return run
 
 
-def diffusers(folder, device, dtype, compiled=False, **request):
+def diffusers(folder, device, dtype, compiled=False, offloaded=False, **request):
     # Where bfloat16 is emulated, one decode would take hours. diffusers' own examples keep the VAE in float32.
     vae = dtype if device == "cuda" or NATIVE_BFLOAT16 else torch.float32
     pipeline = WanPipeline.from_pretrained(folder, dtype={"default": dtype, "vae": vae}).to(device)
     pipeline.set_progress_bar_config(disable=True)
     if compiled:
         pipeline.transformer.compile_repeated_blocks()
+    if offloaded:
+        by_block = {"offload_type": "block_level", "num_blocks_per_group": 1, "use_stream": device == "cuda"}
+        pipeline.transformer.to("cpu").enable_group_offload(torch.device(device), **by_block)
 
     def run(**changes):
         marks = [now()]

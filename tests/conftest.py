@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as in a worker: the tests share their cores with servers
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ TI2V_VAE |= {"z_dim": 48, "in_channels": 12, "out_channels": 12, "latents_mean":
 VARIANTS = {
     "wan2.1": {"transformer": TINY, "vae": TINY_VAE},
     "sharded": {"transformer": TINY | {"cross_attn_norm": False}, "vae": TINY_VAE, "shard_size": "20KB"},
+    "deep": {"transformer": TINY | {"num_layers": 7}, "vae": TINY_VAE, "boundary_ratio": 0.875},
     "a14b": {"transformer": TINY, "vae": TINY_VAE, "boundary_ratio": 0.875},
     "ti2v": {"transformer": TINY | {"in_channels": 48, "out_channels": 48}, "vae": TI2V_VAE, "expand_timesteps": True},
 }
@@ -31,6 +34,9 @@ def checkpoint(tmp_path_factory):
             folder = tmp_path_factory.mktemp("checkpoint") / name
             if name in VARIANTS:
                 folders[name] = write_wan(folder, **VARIANTS[name])
+            elif name.startswith("deep "):  # widths that leave the experts' slots unaligned
+                moe = recipe(name.removeprefix("deep "), 46, 19, [0, 2, 3, 5, 6])
+                folders[name] = write_sparse(get("deep"), folder, moe, "transformer_2")
             else:
                 folders[name] = write_sparse(get("wan2.1"), folder, recipe(name, 48, 20, [0, 2]))
         return folders[name]

@@ -3,6 +3,7 @@
 import pytest
 
 import expert_layer
+import memory
 import whole_video
 from synthetic import recipe
 
@@ -19,3 +20,9 @@ def test_the_video_rows_run():
     rows = list(whole_video.real_shapes("cpu", 1, model, 2, (32, 32, 9), expert_width=8, compiled=False))
     assert [row["baseline"] for row in rows] == ["diffusers", "our dense step", "diffusers"]
     assert 0 < rows[2]["first_bytes_share"] <= 1
+
+
+def test_the_streaming_rows_run():
+    model = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 16, "text_dim": 8}
+    rows = list(memory.streaming("cpu", 1, model, 8, (32, 32, 1)))
+    assert [row["work"] for row in rows] == ["dense, streamed", "role-split, streamed"]

@@ -43,11 +43,11 @@ class Engine:
     """A loaded model. It makes one video at a time; calls from other threads wait their turn."""
 
     def __init__(self, options: EngineOptions, expected: VideoRequest | None = None) -> None:
-        """The weights are laid out for `expected`, which must fit. Without one, for the default request if that does."""
+        """Lays the weights out for `expected`, which must fit; without one, for the default request if that does."""
         self.target = target = Target.choose(options)
         self.checkpoint = Checkpoint.open(options)
         self.budget = min(options.memory_budget or sys.maxsize, target.free_memory())
-        self._planner = Planner(self.checkpoint, str(target.device), target.dtype_name, self.budget)
+        self.planner = Planner(self.checkpoint, str(target.device), target.dtype_name, self.budget)
         plan = self._first_plan(expected)
         running = f"{target.dtype_name}, {target.kernels.name} kernels, a memory budget of {in_units(self.budget)}"
         log.info("%s on %s: %s", options.model, target.device, running)
@@ -56,7 +56,7 @@ class Engine:
         self._lock = threading.Lock()
         self.checkpoint.download_weights(options)
         with target.current(), _out_of_memory_as(OptionError(f"{target.device} ran out of memory: lower the budget")):
-            self._networks: Networks | None = load_networks(self.checkpoint, target, self._planner.units)
+            self._networks: Networks | None = load_networks(self.checkpoint, target, self.planner.units)
             self._networks.cache.arrange(plan.layout)
             if target.kernels is not TORCH:
                 with torch.inference_mode():
@@ -65,10 +65,10 @@ class Engine:
     def _first_plan(self, expected: VideoRequest | None) -> Plan:
         if expected is None:
             with contextlib.suppress(RequestError):
-                return self._planner.plan(self.card.resolve(VideoRequest(prompt="any")))
-            sizes = {"width": self.card.abilities.width_multiple, "height": self.card.abilities.height_multiple}
-            expected = VideoRequest(prompt="the smallest", num_frames=1, guidance_scale=1, **sizes)
-        return self._planner.plan(self.card.resolve(expected))
+                return self.planner.plan(self.card.resolve(VideoRequest(prompt="any")))
+            width, height = self.card.abilities.width_multiple, self.card.abilities.height_multiple
+            expected = VideoRequest(prompt="the smallest", num_frames=1, guidance_scale=1, width=width, height=height)
+        return self.planner.plan(self.card.resolve(expected))
 
     @classmethod
     def load(cls, model: str | Path = "demo", *, device: str | torch.device | None = None, **options: Any) -> Self:
@@ -117,14 +117,14 @@ class Engine:
         @contextlib.contextmanager
         def timed(stage: Stage) -> Iterator[None]:
             start = time.perf_counter()
-            message = f"{self.target.device} ran out of memory in the {stage} stage: set a lower memory budget, or ask for less"
+            message = f"{self.target.device} ran out of memory in the {stage} stage: lower the memory budget"
             with _out_of_memory_as(GenerationError(message, "out_of_memory")):
                 yield
             self.target.synchronize()
             seconds[stage] = time.perf_counter() - start
 
         with self._lock, self.target.current(), self.target.peak_memory() as peak_memory:
-            networks, plan = self.networks, self._planner.plan(resolved)
+            networks, plan = self.networks, self.planner.plan(resolved)
             check_prompts(resolved, networks.text.count_tokens, self.card.abilities.max_prompt_tokens)
             sampler, prompts = UniPC(self.checkpoint.scheduler, resolved), branch_prompts(resolved)
             start = resume.done if resume else 0

@@ -233,3 +233,15 @@ def test_schemathesis_finds_no_server_error_and_no_response_off_its_schema(tmp_p
         result = subprocess.run([*command, "--seed", "0", "--max-examples", "20"], cwd=tmp_path, capture_output=True)
         assert result.returncode == 0, result.stdout.decode()[-6000:]
         assert server.metric("splitreel_jobs_finished_total", outcome="completed") > 0
+
+
+def test_a_request_that_cannot_fit_the_budget_is_refused_at_once(checkpoint, tmp_path):
+    (tmp_path / "card.json").write_text(json.dumps({"defaults": QUICK}))
+    model = ["--model", checkpoint("deep top-k"), "--model-card", tmp_path / "card.json"]
+    plan = json.loads(subprocess.check_output([SPLITREEL, "plan", *model, "--devices", "cpu", "--json"]))
+    with Server(tmp_path, *model, "--devices", "cpu", "--memory-budget", plan["smallest_budget_bytes"]) as server:
+        answer = post(server, json={"prompt": PROMPT, "size": "832x480", "num_frames": 81})
+        assert answer.status_code == 400 and "the smallest that can is" in answer.json()["error"]["message"]
+        cache = server.await_end(server.create())["stats"]["cache"]
+        assert server.metric("splitreel_expert_cache_misses_total") == cache["misses"] > 0
+        assert server.metric("splitreel_expert_cache_bytes_total") == cache["bytes_streamed"] > 0

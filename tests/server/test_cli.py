@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from compare import read_mp4
 from server import PROMPT, SPLITREEL
 from splitreel import Engine, VideoRequest
+from synthetic import WAN_14B, write_configuration
 
 
 def run(folder, *arguments, **environment):
@@ -69,3 +71,11 @@ def test_serve_stops_when_its_worker_cannot_load_the_model(checkpoint, tmp_path)
     result = run(tmp_path, "serve", "--model", model)
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert result.stderr.splitlines()[-1].startswith(f"splitreel: cannot read {model}/vae/diffusion_pytorch_model")
+
+
+def test_plan_needs_no_weights_and_serve_refuses_a_budget_that_it_shows_too_small(tmp_path):
+    model = write_configuration(tmp_path, [WAN_14B, WAN_14B], {})
+    table = run(tmp_path, "plan", "--model", model, "--memory-budget", "24GiB").stdout
+    assert "81 frames of 1280x720 on cuda, in bfloat16" in table and re.search(r"Peak +2[01]\.\d+GiB of 24GiB", table)
+    for result in (run(tmp_path, "plan", "--memory-budget", "9MiB"), run(tmp_path, "serve", "--memory-budget", "9MiB")):
+        assert result.returncode == 2 and "cannot hold 81 frames of 64x64" in result.stderr.splitlines()[-1]

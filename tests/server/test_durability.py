@@ -161,7 +161,7 @@ def small_disk(tmp_path):
 
 
 def test_a_disk_that_fills_fails_one_job_pauses_the_rest_and_spares_the_videos(small_disk, tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("log"))
+    server = Server(tmp_path_factory.mktemp("log"), "--min-free", "8MiB")
     server.data = small_disk
     with server:
         earlier, spare = server.create(**QUICK), server.create(**QUICK)

@@ -71,7 +71,7 @@ class Planner:
     def plan(self, request: ResolvedRequest) -> Plan:
         """Activations come first, then slots to stream through, and what is left keeps weights resident."""
         room = math.inf if self.budget is None else int(USABLE * self.budget) - self.fixed_bytes
-        least = self._layout(0, DEPTHS[-1]).device_bytes
+        least = self.layout(0, DEPTHS[-1]).device_bytes
         height = self.checkpoint.latent_shape(request)[3]
         for rows in range(height, min(height, MIN_STRIP_ROWS) - 1, -1):  # strips change pixels, so as tall as can be
             stages = self._activations(request, rows)
@@ -88,13 +88,11 @@ class Planner:
                 "num_frames",
             )
 
-        depth = next(depth for depth in DEPTHS if self._layout(0, depth).device_bytes <= room)
-        level = (
-            bisect.bisect_right(range(2 * SHARES + 1), room, key=lambda at: self._layout(at, depth).device_bytes) - 1
-        )
-        return Plan(self._layout(level, depth), None if rows == height else rows, self.fixed_bytes, stages, smallest)
+        depth = next(depth for depth in DEPTHS if self.layout(0, depth).device_bytes <= room)
+        level = bisect.bisect_right(range(2 * SHARES + 1), room, key=lambda at: self.layout(at, depth).device_bytes) - 1
+        return Plan(self.layout(level, depth), None if rows == height else rows, self.fixed_bytes, stages, smallest)
 
-    def _layout(self, level: int, depth: int) -> Layout:
+    def layout(self, level: int, depth: int) -> Layout:
         """Up to SHARES, `level` is the resident share of what every step uses. Past it, of what a job uses once."""
         resident = {}
         for units in self._kinds.values():

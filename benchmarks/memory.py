@@ -1,0 +1,158 @@
+"""The expert cache: what streaming costs, whether a budget holds, and what each kind of sparsity saves."""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from splitreel import Engine, VideoRequest
+from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.moe.tally import RoutingTally
+from splitreel.options import EngineOptions
+from splitreel.placement.memory import private_bytes
+from splitreel.placement.planner import Planner
+from synthetic import WAN_1_3B, WAN_14B, recipe, write_configuration, write_sparse, write_wan
+from timing import race, row
+from whole_video import TEXT, diffusers, ours
+
+MIB = 2**20
+SIZES = {1000: {"width": 160, "height": 160, "num_frames": 37}, 32760: {"width": 832, "height": 480, "num_frames": 81}}
+
+
+def _measure(folder, budget, request):
+    before = private_bytes()
+    request = VideoRequest(**request)
+    stats = Engine(EngineOptions(model=folder, devices="cpu", memory_budget=budget), request).generate(request).stats
+    peak, planned = (stats["peak_memory_bytes"] - before) / MIB, stats["planned_peak_bytes"] / MIB
+    return {"interpreter_mib": before / MIB, "peak_above_it_mib": peak, "planned_mib": planned, "cache": stats["cache"]}
+
+
+def measure_alone(*arguments):
+    """In a new process, whose allocator has nothing left over."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, *arguments).result()
+
+
+def billion(repeats):
+    """16 layers with 1.05 billion expert parameters, stored in bfloat16 and run in float32, at 8,000 tokens.
+
+    With no guidance, each transfer serves one branch only, which is the harder case.
+    """
+    request = {"prompt": TEXT["prompt"], "width": 320, "height": 320, "num_frames": 77}
+    request |= {"guidance_scale": 1, "num_inference_steps": 1}
+    with tempfile.TemporaryDirectory() as name:
+        model = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 16, "text_dim": 64}
+        dense = write_wan(Path(name, "dense"), model, {"base_dim": 8}, dtype=torch.bfloat16)
+        sparse = write_sparse(dense, Path(name, "sparse"), recipe("role-split", 256, 1280, [*range(16)]))
+        for budget in ("1GiB", None):
+            yield {"work": f"a billion expert parameters, budget {budget}"} | measure_alone(sparse, budget, request)
+        contenders = {
+            budget: ours(Engine.load(sparse, device="cpu", memory_budget=budget), **request)
+            for budget in ("1GiB", None)
+        }
+        times = race(contenders, repeats, {name: partial(run, num_frames=1) for name, run in contenders.items()})
+    yield row("a step, streamed in 1GiB", times["1GiB"]["denoise"], {"all resident": times[None]["denoise"]})
+
+
+def same_active_width(channels, hidden, layers):
+    """Dense, and two sparse models that each do as much work a token, with four experts to a group."""
+    top_k = recipe("top-k", channels, hidden // 2, layers) | {"capacity_factor": None}
+    top_k["groups"][0]["experts"] = 4
+    return {"dense": None, "top-k": top_k, "channel-split": recipe("channel-split", channels, hidden * 2 // 3, layers)}
+
+
+def idle_share(folder, request):
+    """Of the experts in one layer's one call, how many get no token."""
+    idle, add = [], RoutingTally.add
+
+    def counting(tally, key, scores, choices):
+        idle.append(1 - len(choices.experts.unique()) / scores.shape[-1])
+        add(tally, key, scores, choices)
+
+    RoutingTally.add = counting
+    try:
+        Engine.load(folder).generate(VideoRequest(**request))
+    finally:
+        RoutingTally.add = add
+    return sum(idle) / len(idle)
+
+
+def claims():
+    """Sizes are the planner's for Wan 14B on a GPU. Idle experts are counted on a small model with random routers."""
+    with tempfile.TemporaryDirectory() as name:
+        small = {"num_attention_heads": 1, "attention_head_dim": 32, "ffn_dim": 96, "num_layers": 2, "text_dim": 32}
+        dense = write_wan(Path(name, "small"), small, {"base_dim": 2, "num_res_blocks": 1})
+        small_models = same_active_width(32, 96, [0, 1])
+        for kind, moe in same_active_width(5120, 13824, [*range(40)]).items():
+            (folder := Path(name, kind)).mkdir()
+            write_configuration(folder, [WAN_14B | ({"moe": moe} if moe else {})], {})
+            checkpoint = Checkpoint.open(EngineOptions(model=folder))
+            sparse = moe and write_sparse(dense, Path(name, f"small {kind}"), small_models[kind])
+            for tokens, size in SIZES.items():
+                request = {"prompt": TEXT["prompt"], "seed": 0, "num_inference_steps": 2} | size
+                resolved = checkpoint.card.resolve(VideoRequest(**request))
+                resident, tight = (
+                    Planner(checkpoint, "cuda", "bfloat16", b).plan(resolved) for b in (None, 24 * 2**30)
+                )
+                streamed = [tight.layout.streamed(u) * u.item_bytes for u in tight.layout.resident if u.every_step]
+                yield {
+                    "work": f"{kind}, {tokens} tokens",
+                    "resident_peak_gib": resident.peak_bytes / 2**30,
+                    "streamed_a_step_in_24_gib": sum(streamed) / 2**30,
+                    "idle_share": idle_share(sparse, request | {"guidance_scale": 1}) if sparse else None,
+                }
+
+
+def streaming(device, repeats, model=WAN_14B, expert_width=1536, size=(832, 480, 81), layers=4):
+    """A guided step with every block streamed, against all resident, beside diffusers' group offload."""
+    request = TEXT | dict(zip(("width", "height", "num_frames"), size, strict=True))
+    request |= {"guidance_scale": 5, "num_inference_steps": 3}
+    channels, dtype = model["num_attention_heads"] * model.get("attention_head_dim", 128), torch.bfloat16
+    with tempfile.TemporaryDirectory() as name:
+        with torch.device(device):  # a narrow VAE, so that the smallest budget is the denoising's
+            dense = write_wan(Path(name, "dense"), model | {"num_layers": layers}, {"base_dim": 4}, dtype=dtype)
+            sparse = write_sparse(dense, Path(name, "sparse"), recipe("role-split", channels, expert_width, [0, 2]))
+        contenders = {"diffusers": diffusers(dense, device, dtype, **request)}
+        contenders["diffusers, offloaded"] = diffusers(dense, device, dtype, offloaded=True, **request)
+        for kind, folder in {"dense": dense, "role-split": sparse}.items():
+            resident = Engine.load(folder, device=device, dtype=dtype)
+            budget = resident.planner.plan(resident.card.resolve(VideoRequest(**request))).smallest_budget
+            contenders[kind] = ours(resident, **request)
+            contenders[f"{kind}, streamed"] = ours(
+                Engine.load(folder, device=device, dtype=dtype, memory_budget=budget), **request
+            )
+        times = {name: stages["denoise"] for name, stages in race(contenders, repeats).items()}
+    for kind in ("dense", "role-split"):
+        offload = times["diffusers"] / times["diffusers, offloaded"]
+        yield row(
+            f"{kind}, streamed",
+            times[f"{kind}, streamed"],
+            {"all resident": times[kind]},
+            diffusers_offload_speedup=offload,
+        )
+
+
+def gpu_peak():
+    """61 frames of 512x512 at Wan 1.3B's size. Ours is given 60% of what dense diffusers needs as its budget."""
+    request = TEXT | {"width": 512, "height": 512, "num_frames": 61, "guidance_scale": 5, "num_inference_steps": 2}
+
+    def peak(run):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return run(), torch.cuda.max_memory_allocated() - before
+
+    with tempfile.TemporaryDirectory() as name:
+        with torch.device("cuda"):
+            dense = write_wan(Path(name, "dense"), WAN_1_3B, {}, dtype=torch.bfloat16)
+            sparse = write_sparse(
+                dense, Path(name, "sparse"), same_active_width(1536, 8960, [*range(30)])["channel-split"]
+            )
+        _, theirs = peak(lambda: diffusers(dense, "cuda", torch.bfloat16, **request)())
+        options, video = EngineOptions(model=sparse, memory_budget=int(0.6 * theirs)), VideoRequest(**request)
+        stats, used = peak(lambda: Engine(options, video).generate(video).stats)
+    yield {"work": "peak memory, channel-split against dense diffusers", "share": used / theirs, "bytes": used} | {
+        key: stats[key] for key in ("planned_peak_bytes", "vae_tiles")
+    }

@@ -1,0 +1,151 @@
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from compare import psnr
+from live_bytes import LiveBytes
+from splitreel import Engine, Observer, RequestError, VideoRequest
+from splitreel.options import EngineOptions
+from splitreel.placement import transport
+from synthetic import recipe, write_sparse, write_wan
+
+SMALL = VideoRequest(prompt="a red circle", width=48, height=32, num_frames=5, num_inference_steps=4, seed=3)
+
+
+def budgets(engine, request, count):
+    """From the smallest that holds the request to the smallest that keeps everything resident."""
+    plan = engine.planner.plan(engine.card.resolve(request))
+    return np.linspace(plan.smallest_budget, plan.peak_bytes / 0.9 + 2, count).astype(int).tolist()
+
+
+class StopAt(Observer):
+    def __init__(self, beats):
+        self.left = beats
+
+    def heartbeat(self):
+        self.left -= 1
+        if not self.left:
+            raise InterruptedError
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["wan2.1", "deep", "deep channel-split", "deep role-split", "deep top-k"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_every_budget_gives_the_same_bits_also_after_a_cancel(checkpoint, device, variant, precision):
+    options = {"device": device, "dtype": precision}
+    resident = Engine.load(checkpoint(variant), **options)
+    expected, streamed = resident.generate(SMALL), []
+    uses = resident.generate(SMALL).stats["cache"]["hits"]
+    for index, budget in enumerate(budgets(resident, SMALL, 7 if precision == "float32" else 3)):
+        engine = Engine.load(checkpoint(variant), **options, memory_budget=budget)
+        with pytest.raises(InterruptedError):
+            engine.generate(SMALL.model_copy(update={"seed": 1}), StopAt(1 + 4 * index % 11))
+        video = engine.generate(SMALL)
+        assert torch.equal(video.latents, expected.latents) and np.array_equal(video.frames, expected.frames)
+        assert video.stats["cache"]["hits"] + video.stats["cache"]["misses"] == uses
+        streamed.append(video.stats["cache"]["bytes_streamed"])
+    assert streamed[0] > streamed[-1] == 0 and (len(set(streamed)) > 2 or variant == "wan2.1")
+
+
+def test_requests_that_need_other_layouts_share_an_engine(checkpoint):
+    resident, large = Engine.load(checkpoint("deep top-k")), SMALL.model_copy(update={"width": 1024, "num_frames": 13})
+    engine = Engine.load(checkpoint("deep top-k"), memory_budget=budgets(resident, large, 4)[1])
+    videos = [engine.generate(request) for request in (SMALL, large, SMALL, large)]
+    assert [video.stats["cache"]["misses"] > 0 for video in videos] == [False, True] * 2
+    for video in videos:
+        assert torch.equal(video.latents, resident.generate(video.request).latents)
+
+
+def test_a_slow_transfer_gives_the_same_video_later_and_the_next_job_is_prefetched(checkpoint, monkeypatch):
+    resident, copy, copied = Engine.load(checkpoint("top-k"), device="cpu"), transport.CpuTransport._copy, []
+
+    def slowly(self, moves):
+        for move in moves:
+            move.place.fill_(torch.nan)
+        time.sleep(0.01)
+        copy(self, moves)
+        copied.append(moves[0].key[1])
+
+    class Decoding(Observer):
+        def progress(self, stage, done, total):
+            if stage == "denoise" and done == total:
+                copied.clear()
+
+    monkeypatch.setattr(transport.CpuTransport, "_copy", slowly)
+    engine = Engine.load(checkpoint("top-k"), device="cpu", memory_budget=budgets(resident, SMALL, 2)[0])
+    video = engine.generate(SMALL, Decoding())
+    assert torch.equal(video.latents, resident.generate(SMALL).latents) and video.stats["cache"]["stalled_seconds"] > 0
+    engine.networks.cache.settle()
+    assert copied[0].startswith("encoder.block.0.") and any(key.startswith("blocks.0.attn1") for key in copied)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_host_with_no_room_to_pin_streams_through_the_bounce_buffers(checkpoint, monkeypatch):
+    monkeypatch.setattr(transport, "host_available", lambda: 0)
+    monkeypatch.setattr(transport, "BOUNCE_BYTES", 1024)
+    resident = Engine.load(checkpoint("deep role-split"))
+    engine = Engine.load(checkpoint("deep role-split"), memory_budget=budgets(resident, SMALL, 4)[1])
+    assert torch.equal(engine.generate(SMALL).latents, resident.generate(SMALL).latents)
+
+
+@pytest.mark.gpu
+def test_a_decode_that_would_not_fit_is_tiled_and_says_so(device):
+    request = VideoRequest(
+        prompt="a red circle moving left", width=256, height=256, num_frames=9, num_inference_steps=4
+    )
+    resident = Engine.load(device=device, dtype="float32")
+    whole, chunks = resident.generate(request), []
+    observer = type("Collect", (Observer,), {"frames": lambda _, frames: chunks.append(frames.copy())})()
+    engine = Engine.load(device=device, dtype="float32", memory_budget=budgets(resident, request, 3)[1])
+    tiled = engine.generate(whole.request, observer)
+    assert (whole.stats["vae_tiles"], tiled.stats["vae_tiles"]) == (1, 2) and torch.equal(tiled.latents, whole.latents)
+    assert psnr(tiled.frames, whole.frames) > 35 and np.array_equal(np.concatenate(chunks), tiled.frames)
+
+
+def test_a_budget_that_is_too_small_is_refused_before_any_work(checkpoint):
+    with pytest.raises(RequestError, match=r"budget of 1KiB cannot hold 81 frames of 64x64.*smallest that can is \d"):
+        Engine(EngineOptions(memory_budget="1KiB"), VideoRequest(prompt="a"))
+    engine, events = Engine.load(checkpoint("wan2.1"), memory_budget="40MiB"), []
+    with pytest.raises(RequestError, match="cannot hold 81 frames of 832x480"):
+        engine.generate(VideoRequest(prompt="a"), type("Log", (Observer,), {"progress": lambda *e: events.append(e)})())
+    assert not events and len(engine.generate(SMALL).frames) == 5
+
+
+@pytest.fixture(scope="module")
+def heavy(tmp_path_factory):
+    """Two transformers, the second with 170 MB of experts in bfloat16."""
+    folder = tmp_path_factory.mktemp("heavy")
+    model = {"num_attention_heads": 2, "ffn_dim": 1024, "num_layers": 8, "text_dim": 32}
+    write_wan(folder / "dense", model, {"base_dim": 4}, dtype=torch.bfloat16, boundary_ratio=0.875)
+    return write_sparse(
+        folder / "dense", folder / "sparse", recipe("role-split", 256, 208, [*range(8)]), "transformer_2"
+    )
+
+
+@pytest.mark.parametrize(("size", "frames", "budget"), [(128, 33, "140MiB"), (256, 5, "200MiB")])
+def test_the_peak_is_as_planned_across_the_switch_of_transformers(heavy, size, frames, budget):
+    request = VideoRequest(prompt="red " * 500, width=size, height=size, num_frames=frames, num_inference_steps=2)
+    options = EngineOptions(model=heavy, devices="cpu", memory_budget=budget)
+    with LiveBytes() as live:
+        stats = Engine(options, request).generate(request).stats
+    assert stats["cache"]["misses"] and stats["expert_loads"]
+    assert 0.9 * stats["planned_peak_bytes"] < live.peak < 1.05 * stats["planned_peak_bytes"] < options.memory_budget
+
+
+def test_it_runs_from_the_mapped_file_where_the_model_cannot_be_held(heavy):
+    program = f"""
+import resource, psutil
+from splitreel import Engine, VideoRequest
+request = VideoRequest(prompt="a", width=32, height=32, num_frames=1, num_inference_steps=2)
+Engine.load(device="cpu").generate(request)
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 160 * 2**20,) * 2)
+print(Engine.load("{heavy}", device="cpu", memory_budget="100MiB").generate(request).frames.shape, flush=True)
+Engine.load("{heavy}", device="cpu")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "(1, 32, 32, 3)\n" and "ran out of memory" in result.stderr, result.stderr[-2000:]
