@@ -22,6 +22,7 @@ from splitreel.moe.tally import RoutingTally
 from splitreel.observer import Observer, Stage
 from splitreel.options import EngineOptions
 from splitreel.placement.loading import Networks, load_networks
+from splitreel.placement.memory import private_bytes
 from splitreel.placement.planner import Plan, Planner, in_units
 from splitreel.placement.selftest import check_kernels
 from splitreel.placement.target import Target
@@ -53,7 +54,7 @@ class Engine:
         log.info("%s on %s: %s", options.model, target.device, running)
         log.info("%s", self.card.summary())
 
-        self._lock = threading.Lock()
+        self._lock, self._interpreter_bytes = threading.Lock(), private_bytes()
         self.checkpoint.download_weights(options)
         with target.current(), _out_of_memory_as(OptionError(f"{target.device} ran out of memory: lower the budget")):
             self._networks: Networks | None = load_networks(self.checkpoint, target, self.planner.units)
@@ -123,8 +124,11 @@ class Engine:
             self.target.synchronize()
             seconds[stage] = time.perf_counter() - start
 
-        with self._lock, self.target.current(), self.target.peak_memory() as peak_memory:
-            networks, plan = self.networks, self.planner.plan(resolved)
+        plan = self.planner.plan(resolved)
+        # Keeping freed memory is faster, so it is given back only where the budget is near enough to matter.
+        ceiling = self._interpreter_bytes + plan.peak_bytes if 2 * plan.peak_bytes > self.budget else None
+        with self._lock, self.target.current(), self.target.peak_memory(ceiling) as peak_memory:
+            networks = self.networks
             check_prompts(resolved, networks.text.count_tokens, self.card.abilities.max_prompt_tokens)
             sampler, prompts = UniPC(self.checkpoint.scheduler, resolved), branch_prompts(resolved)
             start = resume.done if resume else 0

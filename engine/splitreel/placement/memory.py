@@ -1,6 +1,7 @@
 """How much host memory there is, and how much of it this process holds."""
 
 import contextlib
+import ctypes
 import mmap
 import threading
 from collections.abc import Callable, Iterator
@@ -35,14 +36,20 @@ def private_bytes() -> int:
 
 
 @contextlib.contextmanager
-def private_peak() -> Iterator[Callable[[], int]]:
-    """Sampled, since the kernel's own high-water mark includes the mapped checkpoint."""
+def private_peak(ceiling: int | None) -> Iterator[Callable[[], int]]:
+    """Gives a function for the peak. It is sampled, since the kernel's own includes the mapped checkpoint.
+
+    glibc keeps freed blocks, which can add a third to a peak. Above `ceiling` it is told to give them back.
+    """
     peak, done = private_bytes(), threading.Event()
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries give blocks back by themselves
 
     def sample() -> None:
         nonlocal peak
         while not done.wait(SAMPLE_SECONDS):
-            peak = max(peak, private_bytes())
+            peak = max(peak, now := private_bytes())
+            if trim and ceiling is not None and now > ceiling:
+                trim(0)
 
     threading.Thread(target=sample, daemon=True).start()
     try:

@@ -51,13 +51,13 @@ class Target:
         return host_available()
 
     @contextlib.contextmanager
-    def peak_memory(self) -> Iterator[Callable[[], int]]:
+    def peak_memory(self, private_ceiling: int | None) -> Iterator[Callable[[], int]]:
         """Gives a function for the most that has been held within the block."""
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
             yield lambda: torch.cuda.max_memory_allocated(self.device)
         else:
-            with private_peak() as peak:
+            with private_peak(private_ceiling) as peak:
                 yield peak
 
 
