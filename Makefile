@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-BENCH ?= demo experts float32 bfloat16 service cache claims
+BENCH ?= demo experts float32 bfloat16 full-vae service cache claims
 
 .PHONY: serve test lint bench gpu-check
 

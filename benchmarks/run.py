@@ -19,10 +19,11 @@ from splitreel_kernels.cpu import NATIVE_BFLOAT16
 BENCHMARKS = {
     "demo": lambda: whole_video.demo(repeats=3),
     "experts": lambda: expert_layer.rows("cpu", 4096, repeats=9),
+    # With this VAE and these steps, decoding is a quarter of diffusers' time.
     "float32": lambda: whole_video.cpu_workload(torch.float32, repeats=3, vae_width=32, steps=6),
     # Where bfloat16 is emulated, one step of diffusers already takes over three times its decode.
     "bfloat16": lambda: whole_video.cpu_workload(torch.bfloat16, 3, vae_width=32, steps=6 if NATIVE_BFLOAT16 else 1),
-    "full-vae": lambda: whole_video.cpu_workload(torch.float32, repeats=1, vae_width=96, steps=36),
+    "full-vae": lambda: whole_video.cpu_workload(torch.float32, repeats=3, vae_width=96, steps=1, frames=9),
     "cache": lambda: memory.billion(repeats=3),
     "claims": memory.claims,
     "service": lambda: import_module("service").rows(),  # imported late: the GPU rows need no server packages

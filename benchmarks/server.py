@@ -44,7 +44,11 @@ class Server:
         self.port, self.process, self.seen = 0, None, set()
 
     def __enter__(self):
-        return self if self.process else self.start()
+        try:
+            return self if self.process else self.start()
+        except BaseException:
+            self.kill()
+            raise
 
     def __exit__(self, *_):
         if self.process is not None:
@@ -72,7 +76,7 @@ class Server:
 
     def _ports(self):
         text = self.log_path.read_text() if self.log_path.exists() else ""
-        return re.findall(r"serving \S+ at http://[^ ]+:(\d+)", text)
+        return re.findall(r"serving .+ at http://[^ ]+:(\d+)", text)
 
     def await_ready(self):
         until(lambda: self.http.get("/ready").status_code == 200)

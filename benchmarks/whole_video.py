@@ -53,9 +53,15 @@ def stage_rows(work, times):
         yield row(f"{work}: {stage}", seconds, {name: stages[stage] for name, stages in baselines.items()})
 
 
-def cpu_workload(dtype, repeats, vae_width, steps):
-    """Wan 1.3B's width with four layers and 2,048 tokens. The steps make decoding a quarter of diffusers' time."""
-    request = TEXT | {"width": 256, "height": 256, "num_frames": 29, "guidance_scale": 5, "num_inference_steps": steps}
+def cpu_workload(dtype, repeats, vae_width, steps, frames=29):
+    """Wan 1.3B's width with four layers. 29 frames are 2,048 tokens."""
+    request = TEXT | {
+        "width": 256,
+        "height": 256,
+        "num_frames": frames,
+        "guidance_scale": 5,
+        "num_inference_steps": steps,
+    }
     with tempfile.TemporaryDirectory() as folder:
         write_wan(folder, WAN_1_3B | {"num_layers": 4}, {"base_dim": vae_width}, dtype=dtype)
         contenders = {
@@ -63,7 +69,9 @@ def cpu_workload(dtype, repeats, vae_width, steps):
             "diffusers": diffusers(folder, "cpu", dtype, **request),
         }
         warm_ups = {name: partial(run, num_inference_steps=1, num_frames=5) for name, run in contenders.items()}
-        work = f"1.3B's width, VAE width {vae_width}, {steps} steps, {str(dtype).removeprefix('torch.')}"
+        work = (
+            f"1.3B's width, VAE width {vae_width}, {frames} frames, {steps} steps, {str(dtype).removeprefix('torch.')}"
+        )
         yield from stage_rows(work, race(contenders, repeats, warm_ups))
 
 

@@ -1,6 +1,7 @@
 """The command line. Its options are made from the settings' own fields, so each is defined once."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ app = typer.Typer(
 )
 
 
-def with_options(*models: type[BaseModel], environment: bool = False) -> Callable[[Command], Command]:
+def with_options(*models: type[BaseModel]) -> Callable[[Command], Command]:
     """Puts an option for each field in place of a command's `**options`. Values stay text, for pydantic to read."""
 
     def option(name: str, model: type[BaseModel]) -> inspect.Parameter:
@@ -32,7 +33,6 @@ def with_options(*models: type[BaseModel], environment: bool = False) -> Callabl
         described = typer.Option(
             help=field.description,
             metavar=None if kind is bool else "VALUE",
-            envvar=f"SPLITREEL_{name.upper()}" if environment else None,
             show_default=default or False,
         )
         return inspect.Parameter(
@@ -70,10 +70,13 @@ def generate(
 
 
 @app.command()
-@with_options(ServeSettings, environment=True)
+@with_options(ServeSettings)
 def serve(**options: Any) -> None:
-    """Serve the HTTP API and the web page."""
-    settings = ServeSettings(**given(ServeSettings, options))
+    """Serve the HTTP API and the web page. Each option is also an environment variable: --port is SPLITREEL_PORT."""
+    environment = {name: os.environ.get(f"SPLITREEL_{name.upper()}") for name in options}
+    # An empty variable counts as unset, except for a key: that would leave the server open.
+    environment = {name: value for name, value in environment.items() if value or name == "api_key"}
+    settings = ServeSettings(**given(ServeSettings, environment) | given(ServeSettings, options))
 
     from splitreel_server.serve import serve
 

@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import os
+import resource
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -30,6 +33,7 @@ from splitreel_server.workers.supervisor import Supervisor, WorkerState
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS, DRAIN_SECONDS = 5, 2  # for workers to send their state, then for responses to end
+EXIT_SECONDS = 9
 
 
 class HttpServer(uvicorn.Server):
@@ -43,6 +47,8 @@ def serve(settings: ServeSettings) -> None:
     logging.getLogger("uvicorn.error").addFilter(
         lambda r: not (r.exc_info and isinstance(r.exc_info[1], StreamAborted))
     )
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client that follows a job holds a socket
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     keys = Keys(settings.api_key, settings.api_key_file) if settings.needs_key else None
     model = ServedModel(settings)
     ledger = Ledger(DataFolder(settings.data_dir, settings.min_free))
@@ -92,6 +98,9 @@ async def _run(settings: ServeSettings, model: ServedModel, ledger: Ledger, keys
 
         await stop.wait()
         log.info("stopping: unfinished jobs resume at the next start")
+        deadline = threading.Timer(EXIT_SECONDS, os._exit, [0])  # the data folder is whole whenever the process ends
+        deadline.daemon = True
+        deadline.start()
         jobs.close()
         for supervisor in supervisors:
             supervisor.stop()

@@ -57,8 +57,8 @@ class ServeSettings(EngineOptions):
     @field_validator("api_key")
     @classmethod
     def _check_keys(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(map(API_KEY.fullmatch, keys)):
-            raise ValueError("a key must be printable ASCII with no spaces")
+        if not keys or not all(map(API_KEY.fullmatch, keys)):  # the default, no keys, does not come through here
+            raise ValueError("a key must not be empty, and must be printable ASCII with no spaces")
         return keys
 
     @field_validator("cors_origins")

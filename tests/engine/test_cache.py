@@ -52,7 +52,10 @@ def test_every_budget_gives_the_same_bits_also_after_a_cancel(checkpoint, device
 
 
 def test_requests_that_need_other_layouts_share_an_engine(checkpoint):
-    resident, large = Engine.load(checkpoint("deep top-k")), SMALL.model_copy(update={"width": 512, "height": 64, "num_frames": 33})
+    resident, large = (
+        Engine.load(checkpoint("deep top-k")),
+        SMALL.model_copy(update={"width": 512, "height": 64, "num_frames": 33}),
+    )
     engine = Engine.load(checkpoint("deep top-k"), memory_budget=budgets(resident, large, 50)[1])
     videos = [engine.generate(request) for request in (SMALL, large, SMALL, large)]
     assert [video.stats["cache"]["misses"] > 0 for video in videos] == [False, True] * 2

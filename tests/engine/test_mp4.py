@@ -71,3 +71,10 @@ def test_any_file_name_is_only_a_name(tmp_path, monkeypatch, name):
     Engine.load().generate(VideoRequest(prompt="a", num_frames=5, num_inference_steps=1)).save(name)
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert len(read_mp4((tmp_path / name).read_bytes())) == 5
+
+
+@pytest.mark.parametrize("size", [(16, 8192), (8192, 16)])
+def test_the_thinnest_video_still_gets_its_pictures(tmp_path, size):
+    write_mp4(tmp_path / "in.mp4", noise(1, *size), 16)
+    finish_stream(tmp_path / "in.mp4", 1, *(tmp_path / name for name in ("out.mp4", "one.jpg", "many.jpg")))
+    assert sorted(read_mp4((tmp_path / "many.jpg").read_bytes()).shape[1:3]) == [1, 256]

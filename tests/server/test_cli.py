@@ -44,13 +44,14 @@ def test_generate_writes_the_video_and_latents_that_python_gives(tmp_path):
         (["generate", "a", "--model", "./absent"], "is not a folder"),
         (["generate", "a", "--kernels", "triton", "--devices", "cpu"], "--kernels torch"),
         (["serve", "--host", "0.0.0.0"], "needs --api-key"),
-        (["serve", "--host", "", "--api-key", ""], "needs --api-key"),
+        (["serve", "--host", ""], "needs --api-key"),
+        (["serve", "--api-key", ""], "must not be empty"),
         (["serve", "--api-key-file", "absent"], "cannot read absent"),
         (["serve", "--cors-origins", "*"], "is not an origin"),
         (["serve", "--webhook-url", "http://127.0.0.1:1"], "needs --webhook-secret"),
         (["serve", "--devices", "cpu,cpu,cpu", "--workers", "2"], "3 --devices for 2 --workers"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_mistake_ends_with_one_line_and_status_2(tmp_path, arguments, cause):
     (tmp_path / "out.mp4").write_text("precious")
@@ -79,3 +80,9 @@ def test_plan_needs_no_weights_and_serve_refuses_a_budget_that_it_shows_too_smal
     assert "81 frames of 1280x720 on cuda, in bfloat16" in table and re.search(r"Peak +2[01]\.\d+GiB of 24GiB", table)
     for result in (run(tmp_path, "plan", "--memory-budget", "9MiB"), run(tmp_path, "serve", "--memory-budget", "9MiB")):
         assert result.returncode == 2 and "cannot hold 81 frames of 64x64" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("key", ["", "my secret key"])
+def test_a_key_in_the_environment_is_never_dropped_or_cut_at_a_space(tmp_path, key):
+    result = run(tmp_path, "serve", SPLITREEL_API_KEY=key)
+    assert result.returncode == 2 and "api_key: a key must" in result.stderr and "secret" not in result.stderr

@@ -1,5 +1,6 @@
 """Crashes, restarts and full disks."""
 
+import contextlib
 import json
 import os
 import random
@@ -11,8 +12,10 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from imageio_ffmpeg import get_ffmpeg_exe
 from safetensors.torch import load_file, save_file
 
 from server import LONG_DECODE, LONG_DENOISE, PROMPT, QUICK, Server, until
@@ -135,6 +138,35 @@ def test_deleting_and_expiry_leave_no_trace_of_the_prompt(tmp_path):
         server.start("--ttl", 1, ready=False)
         until(lambda: server.http.get(f"/v1/videos/{expiring}").status_code == 404 and not server.files())
         assert not traces("secondsecret")
+
+
+def test_trouble_that_passes_fails_no_job(tmp_path):
+    """ffmpeg is killed in the worker and in the API process, and then the API process runs out of descriptors."""
+    ffmpeg, mine = tmp_path / "ffmpeg", tmp_path / "data/work/video_edits/mine.txt"
+    ffmpeg.write_text(f'#!/bin/sh\nmkdir "{tmp_path}/$#" 2>/dev/null && kill $$\nexec {get_ffmpeg_exe()} "$@"\n')
+    ffmpeg.chmod(0o755)
+    mine.parent.mkdir(parents=True)
+    mine.write_text("not the server's")
+    with Server(tmp_path, environment={"IMAGEIO_FFMPEG_EXE": str(ffmpeg)}) as server:
+        video = server.video(server.create(**QUICK))
+        assert len(list(tmp_path.glob("[0-9]*"))) == 2 and mine.exists()
+
+        api = psutil.Process(server.process.pid)
+        limits = api.rlimit(psutil.RLIMIT_NOFILE)
+        api.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+        job_id = server.create(**QUICK)
+        time.sleep(1.5)
+        assert server.job(job_id)["status"] == "in_progress"
+        api.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert server.video(job_id) == video
+
+        with contextlib.closing(sqlite3.connect(server.data / "jobs.sqlite3")) as other:
+            job_id = server.create()
+            other.execute("BEGIN IMMEDIATE")  # so that the job's end cannot be written
+            server.await_job(job_id, lambda job: job["stage"] == "encode")
+            began = time.monotonic()
+            assert server.kill(signal.SIGTERM) == 0 and time.monotonic() - began < 10
+        assert server.start().video(job_id)
 
 
 def test_the_first_format_opens_and_a_newer_one_is_refused(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ COLOUR = (
 # zerolatency holds no frame back for look-ahead or reordering. A fixed thread count makes the bytes the same anywhere.
 CODEC = ["-vf", COLOUR, "-c:v", "libx264", "-preset", "fast", "-crf", "16", "-tune", "zerolatency", "-threads", "4"]
 SPRITES = 10
+STOPPED_FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL, 255)  # the last if it caught the signal
 SEEKABLE = ["-movflags", "+faststart", "-f", "mp4"]
 FRAGMENTED = ["-movflags", "+empty_moov+default_base_moof+frag_every_frame", "-flush_packets", "1", "-f", "mp4"]
 
@@ -41,6 +43,8 @@ def ffmpeg(*arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
                 process.wait()
             finally:
                 process.kill()
+        if process.returncode in STOPPED_FROM_OUTSIDE:
+            raise InterruptedError(errno.EINTR, "ffmpeg was stopped by a signal")
         if process.returncode:
             log.seek(0)
             cause = " ".join(log.read()[-400:].decode(errors="replace").split())
@@ -103,7 +107,7 @@ def finish_stream(stream: Path, frames: int, video: Path, thumbnail: Path, sprit
     spaced = "+".join(f"eq(n,{tile * (frames - 1) // max(tiles - 1, 1)})" for tile in range(tiles))
 
     def picture(select: str, side: int, then: str, path: Path) -> list[str]:
-        fit = f"'min(iw,{side})':'min(ih,{side})':force_original_aspect_ratio=decrease:force_divisible_by=2"
+        fit = ":".join(f"'ceil({length}*min(1,{side}/max(iw,ih)))'" for length in ("iw", "ih"))
         as_jpeg = f"scale={fit}:out_color_matrix=bt601:out_range=pc,format=yuv444p"  # the colours that JFIF implies
         return [
             "-vf",

@@ -115,12 +115,10 @@ EXAMPLES = {
     "prompt": {"summary": "A prompt alone", "value": {"prompt": "a red circle moving left"}},
     "settings": {"summary": "With settings", "value": {"prompt": "a blue square moving up", "seconds": 2, "seed": 7}},
 }
-OPENAPI = {
-    "requestBody": {
-        "required": True,
-        "content": {
-            kind: {"schema": CreateVideo.model_json_schema()} | ({"examples": EXAMPLES} if kind == JSON else {})
-            for kind in (JSON, MULTIPART, FORM)
-        },
-    }
-}
+SCHEMA = CreateVideo.model_json_schema()
+# The OpenAPI page fills a form's every box with an invented value, unless each has an example.
+BOXES = {name: field | {"example": ""} for name, field in SCHEMA["properties"].items()}
+BOXES["prompt"]["example"], BOXES["truncate_prompt"]["example"] = "a red circle moving left", False
+FORM_CONTENT = {"schema": SCHEMA | {"properties": BOXES}}
+CONTENT = {JSON: {"schema": SCHEMA, "examples": EXAMPLES}, MULTIPART: FORM_CONTENT, FORM: FORM_CONTENT}
+OPENAPI = {"requestBody": {"required": True, "content": CONTENT}}

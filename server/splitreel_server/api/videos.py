@@ -17,7 +17,7 @@ from splitreel_server.api.views import Deleted, VideoJob, VideoList, view
 from splitreel_server.errors import ApiError, ErrorBody
 from splitreel_server.jobs.folder import FILES, Variant
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import Record
+from splitreel_server.jobs.record import ID_PATTERN, Record
 from splitreel_server.model import ServedModel
 
 POLL_MS = 250
@@ -103,7 +103,7 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
 
     @router.get("", response_model=VideoList)
     async def list_videos(
-        after: Annotated[str | None, Query(pattern="^(video_[0-9a-f]{46})?$", description="A job's id.")] = None,
+        after: Annotated[str | None, Query(pattern=f"^({ID_PATTERN})?$", description="A job's id.")] = None,
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Caseless[Literal["asc", "desc"]] = "desc",
     ) -> Response:

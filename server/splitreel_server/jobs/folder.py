@@ -9,6 +9,7 @@ reserve        a few megabytes, given up when the disk fills so that jobs can st
 
 import contextlib
 import fcntl
+import re
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -17,6 +18,7 @@ from splitreel.errors import OptionError
 from splitreel.files import atomically, sync
 from splitreel.request import ResolvedRequest
 from splitreel.video.mp4 import finish_stream
+from splitreel_server.jobs.record import ID_PATTERN
 
 Variant = Literal["video", "thumbnail", "spritesheet"]
 FILES: dict[Variant, str] = {"video": "video.mp4", "thumbnail": "thumbnail.jpg", "spritesheet": "spritesheet.jpg"}
@@ -65,7 +67,7 @@ class DataFolder:
         return self._work(job_id) / "state.safetensors"
 
     def marked(self) -> list[str]:
-        return [path.name for path in (self.root / "work").glob("video_*")]
+        return [path.name for path in (self.root / "work").iterdir() if re.fullmatch(ID_PATTERN, path.name)]
 
     def _mark(self, job_id: str) -> None:
         self._work(job_id).mkdir(exist_ok=True)
@@ -94,7 +96,7 @@ class DataFolder:
 
     def publish(self, job_id: str, attempt: int, request: ResolvedRequest) -> None:
         staging, final = self._work(job_id) / "staging", self.content(job_id, "video").parent
-        staging.mkdir()
+        staging.mkdir(exist_ok=True)
         paths = [staging / name for name in FILES.values()]
         finish_stream(self.stream(job_id, attempt), request.num_frames, *paths)
         for path in (*paths, staging):

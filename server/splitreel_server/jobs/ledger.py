@@ -13,6 +13,8 @@ from splitreel_server.jobs.folder import DataFolder
 from splitreel_server.jobs.record import Record
 from splitreel_server.jobs.store import Store
 
+MAX_INTERRUPTIONS = 3
+
 
 class StorageError(ApiError):
     def __init__(self, cause: str, full: bool) -> None:
@@ -35,13 +37,19 @@ class Ledger:
             folder.tidy(job_id, "state" if unfinished else "video" if record and record.completed else "nothing")
 
     async def io(self, work: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return await asyncio.to_thread(work, *args)
-        except OSError as error:
-            raise StorageError(str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)) from error
-        except OperationalError as error:
-            full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            raise StorageError(str(error.orig), full) from error
+        """Work that may be repeated. Trouble that passes is waited out, since it is no reason to fail a job."""
+        interruptions = 0
+        while True:
+            try:
+                return await asyncio.to_thread(work, *args)
+            except OSError as error:
+                interruptions += error.errno == errno.EINTR  # a signal that was meant for the server reached ffmpeg
+                if error.errno not in (errno.EMFILE, errno.ENFILE, errno.EINTR) or interruptions > MAX_INTERRUPTIONS:
+                    raise StorageError(str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)) from error
+            except OperationalError as error:
+                full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+                raise StorageError(str(error.orig), full) from error
+            await asyncio.sleep(0.5)
 
     async def _essential(self, work: Callable[..., Any], *args: Any) -> None:
         try:

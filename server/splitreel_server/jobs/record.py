@@ -5,6 +5,8 @@ from pydantic import BaseModel
 from splitreel.request import ResolvedRequest
 from splitreel.stats import Stats
 
+ID_PATTERN = "video_[0-9a-f]{46}"  # 14 digits of the time in microseconds, and 32 random ones
+
 
 class Failure(BaseModel):
     code: str

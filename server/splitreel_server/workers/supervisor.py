@@ -83,7 +83,8 @@ class Supervisor:
                 feeding.cancel()
 
     async def _receive(self, link: Link) -> protocol.Message:
-        limit = None if self._device is None else min(SILENCE_SECONDS, self.jobs.settings.hang_timeout)
+        pick = max if self._device is None else min  # loading libraries holds the interpreter's lock for long
+        limit = pick(SILENCE_SECONDS, self.jobs.settings.hang_timeout)
         try:
             async with asyncio.timeout(limit):
                 return await link.receive()
