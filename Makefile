@@ -24,6 +24,7 @@ bench: .venv/installed-dev
 # Hugging Face's package of that name.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/engine:$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTORCH_CUDA_ALLOC_CONF := expandable_segments:True
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	@$(GPU_PYTHON) -P -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"

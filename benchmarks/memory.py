@@ -1,5 +1,6 @@
 """The expert cache: what streaming costs, whether a budget holds, and what each kind of sparsity saves."""
 
+import gc
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -140,9 +141,11 @@ def gpu_peak():
     request = TEXT | {"width": 512, "height": 512, "num_frames": 61, "guidance_scale": 5, "num_inference_steps": 2}
 
     def peak(run):
-        before = torch.cuda.memory_allocated()
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
         torch.cuda.reset_peak_memory_stats()
-        return run(), torch.cuda.max_memory_allocated() - before
+        return run(), torch.cuda.max_memory_reserved() - before
 
     with tempfile.TemporaryDirectory() as name:
         with torch.device("cuda"):

@@ -92,7 +92,7 @@ class Engine:
         """Gives the model's memory back."""
         with self._lock:
             if self._networks is not None:
-                self._networks.cache.settle()
+                self._networks.cache.close()
             self._networks = None
             gc.collect()  # the modules and the cache refer to each other
             torch.cuda.empty_cache()

@@ -26,8 +26,9 @@ def _direct(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Ten
     batch = (x if axes == 2 else x[None]).movedim(-1, 1)
     if x.is_cpu and cpu.HAS_ONEDNN:  # left to itself, torch sends narrow layers down a path that is 5 times slower
         out = torch.mkldnn_convolution(batch, weight, bias, pads, ones, ones, 1)
-    else:
-        out = torch.convolution(batch, weight, bias, ones, pads, ones, False, (0,) * axes, 1)
+    else:  # the public call would round float32 to TF32
+        cudnn = {"benchmark": False, "deterministic": True, "cudnn_enabled": True, "allow_tf32": False}
+        out = torch.ops.aten._convolution(batch, weight, bias, ones, pads, ones, False, (0,) * axes, 1, **cudnn)
     return out.movedim(1, -1).flatten(0, -4)
 
 

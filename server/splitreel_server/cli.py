@@ -104,6 +104,8 @@ def fail(message: str, status: int = 2) -> NoReturn:
 
 
 def main() -> None:
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # activations of gigabytes would leave gaps that a budget cannot spare
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
     except typer.TyperException as error:

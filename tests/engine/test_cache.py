@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -61,6 +62,32 @@ def test_requests_that_need_other_layouts_share_an_engine(checkpoint):
     assert [video.stats["cache"]["misses"] > 0 for video in videos] == [False, True] * 2
     for video in videos:
         assert torch.equal(video.latents, resident.generate(video.request).latents)
+
+
+def test_streaming_works_inside_the_callers_inference_mode(checkpoint):
+    resident = Engine.load(checkpoint("top-k"))
+    with torch.inference_mode():
+        video = Engine.load(checkpoint("top-k"), memory_budget=budgets(resident, SMALL, 2)[0]).generate(SMALL)
+    assert torch.equal(video.latents, resident.generate(SMALL).latents)
+
+
+@pytest.mark.parametrize("copies", range(1, 14))
+def test_ctrl_c_as_a_copy_starts_leaves_no_wrong_weights(checkpoint, monkeypatch, copies):
+    resident, start = Engine.load(checkpoint("wan2.1"), device="cpu"), transport.CpuTransport.start
+    engine = Engine.load(checkpoint("wan2.1"), device="cpu", memory_budget=budgets(resident, SMALL, 2)[0])
+    countdown = StopAt(copies)
+    monkeypatch.setattr(transport.CpuTransport, "start", lambda *args: (start(*args), countdown.heartbeat())[0])
+    with pytest.raises(InterruptedError):
+        engine.generate(SMALL)
+    assert torch.equal(engine.generate(SMALL).latents, resident.generate(SMALL).latents)
+
+
+def test_closing_frees_the_weights_though_a_traceback_holds_the_modules(checkpoint):
+    with pytest.raises(InterruptedError), Engine.load(checkpoint("top-k")) as engine:
+        block = engine.networks.transformers["transformer"].blocks[0]
+        weights = [weakref.ref(each.weight) for each in (block.attn1.to_qkv, block.ffn.groups["experts"].up)]
+        engine.generate(SMALL, StopAt(3))
+    assert [weight() for weight in weights] == [None, None]
 
 
 def test_a_slow_transfer_gives_the_same_video_later_and_the_next_job_is_prefetched(checkpoint, monkeypatch):

@@ -10,7 +10,7 @@ from splitreel.models.text import build_umt5
 from splitreel.models.vae import VaeDecoder
 from splitreel.models.wan import WanTransformer
 from splitreel.options import EngineOptions
-from splitreel.placement.memory import host_available
+from splitreel.placement.memory import host_available, private_bytes
 from splitreel.placement.planner import Planner
 from splitreel.placement.report import Rates, report
 from splitreel.video.decode import strip_rows
@@ -129,3 +129,5 @@ def test_a_containers_limit_bounds_the_hosts_memory(tmp_path, line, folder, limi
     (tmp_path / folder / "memory.stat").write_text(f"file 4000000\n{stat} 1000000\n")
     (tmp_path / "membership").write_text(f"7:cpu,cpuacct:/other\n{line}\n")
     assert host_available(tmp_path, tmp_path / "membership") == 4_000_000
+    (tmp_path / folder / "memory.stat").unlink()
+    assert host_available(tmp_path, tmp_path / "membership") == pytest.approx(5_000_000 - private_bytes(), abs=2**22)

@@ -29,7 +29,9 @@ def test_every_route_through_feed_forward_gives_the_plain_result(monkeypatch, dt
 
 @pytest.mark.parametrize("frames", [3, 4, 5, 6, 7])
 @pytest.mark.parametrize(("channels", "height"), [(5, 9), (64, 1), (64, 32), (64, 65)])
-def test_direct_and_winograd_convolutions_give_the_plain_result(frames, channels, height):
+@pytest.mark.parametrize("onednn", [False, True])  # without it, the call is the one that a GPU makes
+def test_direct_and_winograd_convolutions_give_the_plain_result(monkeypatch, frames, channels, height, onednn):
+    monkeypatch.setattr(cpu, "HAS_ONEDNN", onednn and cpu.HAS_ONEDNN)
     x, weight, bias = torch.randn(frames, height, 3, channels), torch.randn(70, channels, 3, 3, 3), torch.randn(70) * 9
     expected = F.conv3d(x.movedim(-1, 0).double(), weight.double(), bias.double(), padding=(0, 1, 1)).movedim(0, -1)
     assert error(convolve(x, weight, bias, 1), expected) < 1e-5

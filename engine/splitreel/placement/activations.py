@@ -70,12 +70,14 @@ def decode_bytes(config: VaeConfig, latent_shape: tuple[int, ...], rows: int, nu
     peak = 0
     for inputs, channels, outputs, doubles_time in levels:
         past += 2 * pixels * (inputs + (2 * config.num_res_blocks + 1 + doubles_time + (not outputs)) * channels)
-        # The block's input, a residual's input and middle, the normalised copy, its window of frames and the result.
-        peak = max(peak, pixels * (frames * inputs + (5 * frames + 2) * max(inputs, channels)))
+        # The block's input, a residual's input and middle, the normalised copy, its window, the new past, the result.
+        peak = max(peak, pixels * (frames * inputs + (5 * frames + 4) * max(inputs, channels)))
         doubled = 2 * frames if doubles_time and length > 1 else frames
         peak = max(
             peak,
             pixels * (frames * (inputs + channels) + doubled * (channels + (8 + 4 * config.is_residual) * outputs)),
         )
         frames, pixels = doubled, 4 * pixels
-    return past * numbers.size + peak * numbers.working + 3 * math.prod(latent_shape) * FLOAT32
+    # A CPU's convolution works on copies of its weight: widened, transformed, and in oneDNN's own order.
+    copies = 0 if numbers.cuda else 4 * 27 * max(level.channels for level in levels) ** 2 * FLOAT32
+    return copies + past * numbers.size + peak * numbers.working + 3 * math.prod(latent_shape) * FLOAT32

@@ -51,6 +51,14 @@ class WeightCache:
         for buffer in list(self._tickets):
             self._await(buffer)
 
+    def close(self) -> None:
+        """Frees the weights and slots now, though a traceback may still hold the modules."""
+        empty = Layout(dict.fromkeys(itertools.chain.from_iterable(self._calls), 0), 0)
+        self.settle()
+        self._transport.close()
+        for bank in self._banks.values():
+            bank.release(empty)
+
     def expect(self, text_passes: int, steps: dict[str, int]) -> None:
         """Starts on the first copies for a job that runs the text encoder, and then each transformer, so many times."""
 
@@ -95,14 +103,16 @@ class WeightCache:
             buffer = seat.unit.kind, seat.buffer
             if self._held.get(buffer) != seat.unit:
                 self._await(buffer)  # a copy for a job that was cancelled may still be writing there
+                self._held.pop(buffer, None)  # so that Ctrl-C in the next line leaves no false claim
                 self._tickets[buffer] = self._transport.start(self._banks[seat.unit.kind].moves(seat))
                 self._held[buffer] = seat.unit
 
     def _await(self, buffer: tuple[str, int]) -> None:
         if buffer in self._tickets:
-            unit = self._held.pop(buffer)  # a copy that fails leaves the buffer holding nothing
+            unit = self._held.pop(buffer, None)  # a copy that fails leaves the buffer holding nothing
             self._transport.wait(self._tickets.pop(buffer))
-            self._held[buffer] = unit
+            if unit is not None:
+                self._held[buffer] = unit
 
 
 @contextlib.contextmanager

@@ -18,14 +18,16 @@ def _fields(path: Path) -> dict[str, int]:
 def host_available(root: Path = CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
     """What the machine has free, or less if a container's limit leaves less. Cached files count as free."""
     available = _fields(Path("/proc/meminfo"))["MemAvailable"] * 1024
-    for line in membership.read_text().splitlines():
+    for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers in ("", "memory"):  # version 2, and version 1
             name, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
             for group in (Path(path), *Path(path).parents):
                 limit = root / controllers / group.relative_to("/") / name
                 if limit.exists() and (text := limit.read_text().strip()) != "max":
-                    available = min(available, int(text) - _fields(limit.with_name("memory.stat"))[held])
+                    stat = limit.with_name("memory.stat")  # which gVisor's containers lack
+                    used = _fields(stat).get(held) if stat.exists() else None
+                    available = min(available, int(text) - (private_bytes() if used is None else used))
     return available
 
 

@@ -84,7 +84,7 @@ class Planner:
             video = f"{request.num_frames} frames of {request.width}x{request.height}"
             raise RequestError(
                 f"a memory budget of {in_units(self.budget or 0, math.floor)} cannot hold {video} with this model: "
-                f"the smallest that can is {rounded_up(smallest)}",
+                f"the smallest that can is {rounded_up(smallest)} (a budget is never more than the device has free)",
                 "num_frames",
             )
 

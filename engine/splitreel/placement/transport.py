@@ -33,6 +33,9 @@ class Transport(Protocol):
     def take_stalled_seconds(self) -> float:
         """How long computation has waited since the last call."""
 
+    def close(self) -> None:
+        """Waits for every copy, and frees what the host holds."""
+
 
 class CpuTransport:
     """The mapped file is the far tier. A thread reads ahead in it, and casts as it copies."""
@@ -44,6 +47,7 @@ class CpuTransport:
     def start(self, moves: list[Move]) -> Future[Any]:
         return self._thread.submit(self._copy, moves)
 
+    @torch.inference_mode()  # the slots may have been made in that mode, which this thread does not inherit
     def _copy(self, moves: list[Move]) -> Any:
         for place, stored, _, first in moves:
             place.copy_(stored[first:])
@@ -56,6 +60,9 @@ class CpuTransport:
     def take_stalled_seconds(self) -> float:
         stalled, self._stalled = self._stalled, 0.0
         return stalled
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
 
 class CudaTransport:
@@ -75,6 +82,7 @@ class CudaTransport:
     def start(self, moves: list[Move]) -> Future[torch.cuda.Event]:
         return self._thread.submit(self._copy, moves, torch.cuda.current_stream(self._device).record_event())
 
+    @torch.inference_mode()
     def _copy(self, moves: list[Move], free: torch.cuda.Event) -> torch.cuda.Event:
         self._stream.wait_event(free)
         with torch.cuda.stream(self._stream):
@@ -111,6 +119,11 @@ class CudaTransport:
         stalls, self._stalls = self._stalls, []
         torch.cuda.current_stream(self._device).synchronize()
         return sum(reached.elapsed_time(resumed) for reached, resumed in stalls) / 1000
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._stream.synchronize()
+        self._pinned, self._bounce = {}, []
 
 
 def pinned_bytes(size: int) -> Tensor:
