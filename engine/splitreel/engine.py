@@ -39,6 +39,10 @@ from splitreel_kernels.twins import TORCH
 
 log = logging.getLogger(__name__)
 
+# A CPU gives freed memory back once it holds this many times the planned peak. Doing so all the time slows a step by
+# a quarter, and the libraries' own buffers add a few per cent that cannot be given back.
+TRIM_ABOVE = 1.06
+
 
 class Engine:
     """A loaded model. It makes one video at a time; calls from other threads wait their turn."""
@@ -125,8 +129,8 @@ class Engine:
             seconds[stage] = time.perf_counter() - start
 
         plan = self.planner.plan(resolved)
-        # Keeping freed memory is faster, so it is given back only where the budget is near enough to matter.
-        ceiling = self._interpreter_bytes + plan.peak_bytes if 2 * plan.peak_bytes > self.budget else None
+        near_budget = 2 * plan.peak_bytes > self.budget
+        ceiling = self._interpreter_bytes + int(TRIM_ABOVE * plan.peak_bytes) if near_budget else None
         with self._lock, self.target.current(), self.target.peak_memory(ceiling) as peak_memory:
             networks = self.networks
             check_prompts(resolved, networks.text.count_tokens, self.card.abilities.max_prompt_tokens)

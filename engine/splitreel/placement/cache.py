@@ -54,7 +54,6 @@ class WeightCache:
     def close(self) -> None:
         """Frees the weights and slots now, though a traceback may still hold the modules."""
         empty = Layout(dict.fromkeys(itertools.chain.from_iterable(self._calls), 0), 0)
-        self.settle()
         self._transport.close()
         for bank in self._banks.values():
             bank.release(empty)
