@@ -11,7 +11,8 @@ from splitreel_kernels.interface import FeedForwardWeights
 from splitreel_kernels.limits import CPU_TILE_ELEMENTS, CPU_TILE_ROWS, GPU_CHUNK
 
 CACHE_PIECE = 2**18  # elements that stay in a core's cache through several passes
-FEW_ROWS = 512  # below this, MKL is up to 40% faster with the weights as its left operand
+# For few rows that fill whole vectors, MKL is up to 40% faster with the weights as its left operand.
+FEW_ROWS, VECTOR_ROWS = 400, 8
 ONEDNN_MIN_PRODUCTS = 2**26  # below this, building a primitive for a new shape costs more than it saves
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -21,7 +22,7 @@ def _matmul(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tuned = rows.is_cpu and not torch.is_grad_enabled()
     if tuned and cpu.ONEDNN_LINEAR and len(rows) * weight.numel() >= ONEDNN_MIN_PRODUCTS:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    if tuned and len(rows) < FEW_ROWS:
+    if tuned and len(rows) < FEW_ROWS and len(rows) % VECTOR_ROWS == 0:
         return (weight @ rows.T if bias is None else torch.addmm(bias[:, None], weight, rows.T)).T
     return F.linear(rows, weight, bias)
 

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+import types
 import weakref
 
 import numpy as np
@@ -11,7 +12,7 @@ from compare import psnr
 from live_bytes import LiveBytes
 from splitreel import Engine, Observer, RequestError, VideoRequest
 from splitreel.options import EngineOptions
-from splitreel.placement import transport
+from splitreel.placement import memory, transport
 from synthetic import recipe, write_sparse, write_wan
 
 SMALL = VideoRequest(prompt="a red circle", width=48, height=32, num_frames=5, num_inference_steps=4, seed=3)
@@ -179,3 +180,11 @@ Engine.load("{heavy}", device="cpu")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "(1, 32, 32, 3)\n" and "ran out of memory" in result.stderr, result.stderr[-2000:]
+
+
+def test_memory_that_is_in_use_is_not_trimmed_over_and_over(monkeypatch):
+    trims = []
+    monkeypatch.setattr(memory.ctypes, "CDLL", lambda _: types.SimpleNamespace(malloc_trim=trims.append))
+    with memory.private_peak(ceiling=1):
+        time.sleep(100 * memory.SAMPLE_SECONDS)
+    assert len(trims) == 1

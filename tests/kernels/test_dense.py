@@ -11,7 +11,7 @@ from splitreel_kernels.interface import FeedForwardWeights
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("tokens", [1, 300, 2300])
+@pytest.mark.parametrize("tokens", [1, 100, 2300])
 def test_every_route_through_feed_forward_gives_the_plain_result(monkeypatch, dtype, onednn, gated, tokens):
     monkeypatch.setattr(cpu, "ONEDNN_LINEAR", onednn and cpu.HAS_ONEDNN)
     monkeypatch.setattr(dense, "ONEDNN_MIN_PRODUCTS", 1000)

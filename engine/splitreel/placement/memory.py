@@ -9,6 +9,7 @@ from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 SAMPLE_SECONDS = 0.005
+TRIM_STEP_BYTES = 2**24
 
 
 def _fields(path: Path) -> dict[str, int]:
@@ -47,11 +48,13 @@ def private_peak(ceiling: int | None) -> Iterator[Callable[[], int]]:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries give blocks back by themselves
 
     def sample() -> None:
-        nonlocal peak
+        nonlocal peak, ceiling
         while not done.wait(SAMPLE_SECONDS):
             peak = max(peak, now := private_bytes())
             if trim and ceiling is not None and now > ceiling:
                 trim(0)
+                # What is left is in use, perhaps by the rest of the program. Trimming again would only slow it down.
+                ceiling = max(ceiling, private_bytes() + TRIM_STEP_BYTES)
 
     threading.Thread(target=sample, daemon=True).start()
     try:

@@ -3,10 +3,11 @@
 from operator import itemgetter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from splitreel_kernels.cpu import compute_dtype
-from splitreel_kernels.dense import feed_forward
+from splitreel_kernels.dense import VECTOR_ROWS, feed_forward
 from splitreel_kernels.interface import DROPPED, Choices, FeedForwardWeights
 
 
@@ -24,7 +25,8 @@ def add_experts(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeigh
     x, total = x.to(compute_dtype(x)), out.float()
     for slot, rows, weight in zip(slots.tolist(), tokens, weights, strict=True):
         if len(rows):
-            result = feed_forward(x.index_select(0, rows), pool.apply(itemgetter(slot)))
+            padded = F.pad(rows, (0, -len(rows) % VECTOR_ROWS))
+            result = feed_forward(x.index_select(0, padded), pool.apply(itemgetter(slot)))[: len(rows)]
             total.index_add_(0, rows, result.float().mul_(weight))
     if total is not out:
         out.copy_(total)
