@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import get_args
 
-import uvicorn
 from prometheus_client import start_http_server
 
 from splitreel.errors import OptionError, SplitreelError
 from splitreel.placement.memory import host_available
 from splitreel_server import logs, metrics, webhooks
 from splitreel_server.api.app import create_app
+from splitreel_server.api.connections import HttpServer
 from splitreel_server.api.following import StreamAborted
 from splitreel_server.api.keys import Keys
 from splitreel_server.jobs.folder import DataFolder
@@ -34,14 +34,8 @@ from splitreel_server.workers.supervisor import Supervisor, WorkerState
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS, DRAIN_SECONDS = 5, 2  # for workers to send their state, then for responses to end
+SAVE_SECONDS = 5  # for workers to send their state
 EXIT_SECONDS = 9
-
-
-class HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # `_run` takes them, so that jobs are saved before connections close
 
 
 def serve(settings: ServeSettings) -> None:
@@ -90,10 +84,7 @@ async def _run(
             supervisor.peers = supervisors
         _watch(jobs, supervisors)
         app = create_app(jobs, model, keys, lambda: any(each.state in ("idle", "busy") for each in supervisors))
-        config = uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
-        )
-        http = HttpServer(config)
+        http = HttpServer(app)
         tasks.create_task(http.serve([listener]))
         workers = [tasks.create_task(each.run()) for each in supervisors]
         chores = [tasks.create_task(jobs.keep_house())]
