@@ -22,6 +22,11 @@ MAX_FIELDS = 64
 SIZE = re.compile(r"([0-9]{1,6})\s*[xX×*]\s*([0-9]{1,6})")
 JSON, MULTIPART, FORM = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
 
+# These are OpenAI's limits on metadata.
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+
 
 class CreateVideo(VideoRequest):
     """A field left out takes the model card's value, which `/v1/models` shows."""
@@ -32,6 +37,10 @@ class CreateVideo(VideoRequest):
         None, description="Becomes the nearest frame count that the model can make."
     )
     n: Annotated[int, Field(ge=1, le=1), NUMERIC] | None = None
+    user: Annotated[str, Field(max_length=1000)] | None = Field(
+        None, description="Your own id for the end user. It is kept on the job."
+    )
+    metadata: Metadata | None = Field(None, description="Up to 16 pairs of strings, which are kept on the job.")
 
     @property
     def digest(self) -> str:
