@@ -1,10 +1,13 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hub import serving_hub
+from hub import serve_hub
 from splitreel import CheckpointError, Engine
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
@@ -119,8 +122,9 @@ def test_a_hub_id_downloads_weights_and_configuration_but_no_code_or_pickle(copy
     (folder / "refiner").mkdir()
     for name in (unwanted := ("pipeline.py", "transformer/diffusion_pytorch_model.bin", "refiner/model.safetensors")):
         (folder / name).write_text("not to be fetched")
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
-    program = "from splitreel import Engine; print(Engine.load('maker/tiny').checkpoint.fingerprint)"
-    output, commit, fetched = serving_hub(files, program, tmp_path)
-    assert output == commit and fetched == files.keys() - set(unwanted)
+    with serve_hub(folder, tmp_path / "home") as hub:
+        program = f"from splitreel import Engine; Engine.load({hub.model!r})"
+        subprocess.run([sys.executable, "-c", program], env=os.environ | hub.environment, check=True)
+    assert set(hub.fetched) == files - set(unwanted)

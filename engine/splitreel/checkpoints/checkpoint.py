@@ -112,6 +112,10 @@ class Checkpoint:
         identities = [self._base_fingerprint(), *(lora.identity() for lora in self.loras), *["fp8"] * self.fp8]
         return hashlib.sha256(repr(identities).encode()).hexdigest()[:40]
 
+    def same_model(self, stored_fingerprint: str) -> bool:
+        """Whether a job that was stored with this fingerprint can be finished by this checkpoint."""
+        return stored_fingerprint == self.fingerprint
+
     def _base_fingerprint(self) -> str:
         if self.location.commit is not None:
             return self.location.commit
