@@ -1,12 +1,11 @@
 """Wan's transformer and umT5, as their configurations tell them."""
 
-import html
 from typing import TYPE_CHECKING, Self
 
-import ftfy
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from splitreel.models.config import Depth, Even, Part, TextEncoderConfig, TransformerConfig, ffn_numbers
+from splitreel.models.wan_prompts import clean_prompt
 from splitreel.moe.config import MoEConfig
 
 if TYPE_CHECKING:
@@ -98,8 +97,7 @@ class Umt5Config(TextEncoderConfig):
         return model
 
     def clean(self, prompt: str) -> str:
-        """As Wan's makers do."""
-        return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        return clean_prompt(prompt)
 
     def planned_tokens(self, prompts: list[str]) -> int:
         return TEXT_TOKENS
