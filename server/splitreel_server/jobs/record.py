@@ -15,6 +15,7 @@ class Failure(BaseModel):
 
 class Record(BaseModel):
     id: str  # ids sort in the order of acceptance
+    owner: str = "default"
     model: str
     fingerprint: str
     dtype: str | None  # None while `auto` has not been settled by a worker
