@@ -1,10 +1,16 @@
 """The model card: a checkpoint's defaults and limits, and the requests that they allow."""
 
+import logging
 import secrets
+from typing import Annotated
+
+from pydantic import Field
 
 from splitreel.errors import RequestError
 from splitreel.request import Count, ResolvedRequest, VideoRequest, VideoSettings
 from splitreel.schema import Frozen
+
+log = logging.getLogger(__name__)
 
 DRAWN_SEEDS = 2**32  # small enough to survive a JavaScript client, whose numbers are doubles
 
@@ -13,7 +19,9 @@ class Limits(Frozen):
     max_pixels: int = 1920 * 1088
     max_frames: Count = 241
     max_steps: Count = 200
-    prompt_words: tuple[str, ...] = ()  # of a model that knows few: a prompt must have one of them
+    prompt_words: tuple[str, ...] = ()  # If a model knows only a few words, a prompt with any other is refused.
+    # If a model draws well at one size only, such as "64x64", other sizes still run, with a warning.
+    draws_only_at: Annotated[str, Field(pattern=r"^[1-9][0-9]*x[1-9][0-9]*$")] | None = None
 
 
 class CardFile(Frozen):
@@ -53,7 +61,10 @@ class ModelCard(Frozen):
     def summary(self) -> str:
         defaults = self.defaults.model_dump(exclude_none=True, exclude={"negative_prompt"})
         listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
-        return f"defaults from {', then '.join(self.sources)}: {listed}"
+        summary = f"defaults from {', then '.join(self.sources)}: {listed}"
+        if self.limits.draws_only_at is not None:
+            summary += f"; the model draws only at {self.limits.draws_only_at}"
+        return summary
 
     def nearest_frame_count(self, frames: float) -> int:
         multiple = self.abilities.frame_multiple
@@ -68,6 +79,9 @@ class ModelCard(Frozen):
             fields.setdefault("guidance_scale_2", fields["guidance_scale"])
         resolved = ResolvedRequest(prompt=request.prompt, **fields)
         self._check(resolved)
+        size, good_size = f"{resolved.width}x{resolved.height}", self.limits.draws_only_at
+        if good_size not in (None, size) and not isinstance(request, ResolvedRequest):  # Each request warns once.
+            log.warning("this model draws only at %s, so a video of %s will look wrong", good_size, size)
         return resolved
 
     def _check(self, request: ResolvedRequest) -> None:
@@ -82,6 +96,12 @@ class ModelCard(Frozen):
         if request.timesteps:
             listed = f"the timesteps are {','.join(f'{each:g}' for each in request.timesteps[:8])}"
             advice = "give other timesteps, or [] for none"
+            if request.timesteps[0] <= 1:
+                scaled = ",".join(f"{1000 * each:g}" for each in request.timesteps[:8])
+                raise RequestError(
+                    f"{listed}, which look like sigmas. Timesteps are 1000σ, so multiply each by 1000: {scaled}",
+                    "timesteps",
+                )
             if request.sampler not in ("euler", "renoise"):
                 raise RequestError(f"{listed}, and {request.sampler} takes none: {advice}", "sampler")
             if len(request.timesteps) != request.num_inference_steps:

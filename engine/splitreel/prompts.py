@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from splitreel.models.config import TextEncoderConfig
 from splitreel.request import ResolvedRequest
 
 TokenCounter = Callable[[str], int]
+MAX_NAMED_WORDS = 10
+# A tokeniser with a list of words reads a punctuation mark as an unknown word. The demo draws correctly with two
+# of them, and not always with five.
+MAX_PUNCTUATION = 2
 SCENE = {"scene_content_description": "A red kite over a beach", "camera_movement_description": "The camera is still"}
 EXAMPLE = json.dumps({"comprehensive_description": SCENE})
 
@@ -25,23 +30,56 @@ def is_plain_text(prompt: str) -> bool:
 def branch_prompts(request: ResolvedRequest, encoder: TextEncoderConfig) -> dict[str, str]:
     """For each guidance branch that the request runs, by the name of its field."""
     names = ["prompt", "negative_prompt"][: 1 + (request.guidance_scale > 1)]
-    return {name: encoder.PREFIX + encoder.clean(getattr(request, name)) + encoder.SUFFIX for name in names}
+    return {name: encoder.PREFIX + _clean(request, name, encoder) + encoder.SUFFIX for name in names}
+
+
+def _clean(request: ResolvedRequest, name: str, encoder: TextEncoderConfig) -> str:
+    try:
+        return encoder.clean(getattr(request, name))
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}", name) from error
 
 
 def check_prompts(
     request: ResolvedRequest, card: ModelCard, encoder: TextEncoderConfig, count_tokens: TokenCounter
 ) -> None:
-    prompt, words = encoder.clean(request.prompt), card.limits.prompt_words
+    texts = branch_prompts(request, encoder)
+    prompt = texts["prompt"].removeprefix(encoder.PREFIX).removesuffix(encoder.SUFFIX)
     if not prompt:
         raise RequestError("prompt: must not be blank", "prompt")
-    if words and {word.lower() for word in words}.isdisjoint(re.findall(r"\w+", prompt.lower())):
-        raise RequestError(f"this model knows only these words, and the prompt has none: {', '.join(words)}", "prompt")
+    if card.limits.prompt_words:
+        _check_words(prompt, card.limits.prompt_words)
     if encoder.STRUCTURED:
         _check_structured(prompt)
-    for name, text in branch_prompts(request, encoder).items():
+    for name, text in texts.items():
         if not request.truncate_prompt and (count := count_tokens(text)) > encoder.MAX_TOKENS:
             lengths = f"is {count} tokens long and the text encoder reads {encoder.MAX_TOKENS}"
             raise RequestError(f"{name} {lengths}: shorten it, or set truncate_prompt", name)
+
+
+def _check_words(prompt: str, known_words: tuple[str, ...]) -> None:
+    """The negative prompt is not checked, because unknown words in it do not spoil the video."""
+    known, tokens = set(_split(" ".join(known_words))), _split(prompt)
+    unknown = [token for token in tokens if token not in known]
+    words = [token for token in unknown if not _is_punctuation(token)]
+    if not words and len(unknown) <= MAX_PUNCTUATION and len(unknown) < len(tokens):
+        return
+    at_fault = list(dict.fromkeys(words or unknown))
+    named = ", ".join(repr(token[:40]) for token in at_fault[:MAX_NAMED_WORDS])
+    if len(at_fault) > MAX_NAMED_WORDS:
+        named += f" and {len(at_fault) - MAX_NAMED_WORDS} more"
+    raise RequestError(
+        f"this model does not know {named}. It knows only these words: {', '.join(known_words)}", "prompt"
+    )
+
+
+def _split(text: str) -> list[str]:
+    """Splits text as the demo's tokeniser does: in lower case, into words and runs of other characters."""
+    return re.findall(r"\w+|[^\w\s]+", text.lower())
+
+
+def _is_punctuation(token: str) -> bool:
+    return all(unicodedata.category(character).startswith("P") for character in token)
 
 
 def _check_structured(prompt: str) -> None:

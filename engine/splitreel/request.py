@@ -49,8 +49,8 @@ class VideoSettings(Frozen):
     """A request without its prompt: what a model card gives defaults for."""
 
     negative_prompt: Text | None = Field(default=None, description="What the video should not show. Empty is a value.")
-    width: Count | None = Field(default=None, description="In pixels.")
-    height: Count | None = Field(default=None, description="In pixels.")
+    width: Count | None = Field(default=None, description="In pixels. The demo model draws only at 64x64.")
+    height: Count | None = Field(default=None, description="In pixels. The demo model draws only at 64x64.")
     num_frames: Count | None = Field(default=None, description="4n + 1 for Wan.")
     fps: Fps | None = Field(default=None, description="Frames a second in the MP4.")
     num_inference_steps: Count | None = Field(default=None, description="Denoising steps.")
@@ -59,7 +59,8 @@ class VideoSettings(Frozen):
     flow_shift: Shift | None = Field(default=None, description="Higher spends more steps at high noise.")
     sampler: Sampler | None = Field(default=None, description="unipc, euler, dmd or renoise.")
     timesteps: Timesteps | None = Field(
-        default=None, description="For euler and renoise, in place of the steps and the shift: 1000,757,522."
+        default=None,
+        description="For euler and renoise, in place of the steps and the shift. Each is 1000σ: 1000,757,522.",
     )
     seed: Seed | None = Field(default=None, description="Left out, one is drawn and reported.")
     expert_budget: Share | None = Field(default=None, description="The share of routed expert work to do.")

@@ -1,6 +1,7 @@
 """The web page, in Chromium, against a real server."""
 
 import contextlib
+import json
 import re
 import shutil
 
@@ -20,6 +21,7 @@ ENDLESS = {"width": 256, "height": 256, "num_inference_steps": 200}
 PLAYING = "() => { const v = document.querySelector('video'); return !v.hidden && !v.error && v.currentTime > 0 }"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # torch's threads spin while they wait, and the browser needs a core
 KEY = "sk-page-0123456789"
+MARKUP = 'red <img src=x onerror="document.title=1"><b>"seed":12</b></script>' + "w" * 200
 expect.set_options(timeout=30_000)
 
 
@@ -32,7 +34,9 @@ def browser():
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("demo"), environment=ONE_THREAD) as server:
+    folder = tmp_path_factory.mktemp("demo")
+    (folder / "card.json").write_text(json.dumps({"limits": {"prompt_words": [*PROMPT.split(), MARKUP]}}))
+    with Server(folder, "--model-card", folder / "card.json", environment=ONE_THREAD) as server:
         yield server
 
 
@@ -121,6 +125,8 @@ def test_a_prompt_becomes_a_large_video_by_keyboard_and_downloads(server, visit)
     with visit(server) as page:
         expect(page.locator("#health")).to_have_text("Ready")
         expect(field(page, "width")).to_have_value("64")
+        expect(field(page, "width")).to_have_accessible_description(re.compile("draws only at 64×64"))
+        expect(page.locator("#words-hint")).to_contain_text("only these words: a, red, circle, moving, left")
         expect(field(page, "guidance_scale_2")).to_be_hidden()
         expect(field(page, "expert_budget")).to_be_visible()
         page.keyboard.press("Tab")
@@ -154,13 +160,13 @@ def test_the_video_plays_while_it_is_decoded(server, visit):
 
 def test_a_queue_longer_than_a_page_shows_progress_and_cancels(server, visit):
     running = server.create(**ENDLESS)
-    waiting = [server.create(prompt=f"red job {number}", **QUICK) for number in range(30)]
+    waiting = [server.create(prompt=prompt, **QUICK) for prompt in ["left circle", *29 * [PROMPT]]]
     with visit(server) as page:
         rows = page.locator("#queue li")
         expect(rows).to_have_count(31)
         expect(rows.first).to_contain_text(re.compile(r"Step \d+ of 200"))
         expect(rows.last).to_contain_text("Number 30 in line")
-        page.get_by_role("button", name="Cancel: red job 0").press("Enter")
+        page.get_by_role("button", name="Cancel: left circle").press("Enter")
         expect(rows.last).to_contain_text("Number 29 in line")
         expect(page.locator("#queue-title")).to_be_focused()
         for job_id in waiting[2:]:
@@ -212,7 +218,7 @@ def test_the_gallery_pages_and_deletes(server, visit):
 
 
 def test_markup_stays_text_and_fits_a_phone(server, visit):
-    text = 'red <img src=x onerror="document.title=1"><b>"seed":12</b></script>' + "w" * 200
+    text = MARKUP
     settings = {"prompt": text, "negative_prompt": text, "truncate_prompt": True, "preset": "fast", "seed": 2**63 - 1}
     server.await_end(server.create(**settings, **QUICK))
     server.create(**settings, **ENDLESS)
@@ -233,6 +239,9 @@ def test_a_refusal_is_shown_at_its_field(server, visit):
         expect(page.get_by_role("alert")).to_contain_text("use 5 or 9")
         expect(field(page, "num_frames")).to_be_focused()
         expect(field(page, "num_frames")).to_have_attribute("aria-invalid", "true")
+        generate(page, "a cat moving left", **QUICK)
+        expect(page.get_by_role("alert")).to_contain_text("does not know 'cat'")
+        expect(field(page, "prompt")).to_be_focused()
         generate(page, **QUICK)
         expect(page.get_by_role("alert")).to_have_count(0)
         await_playing(page)

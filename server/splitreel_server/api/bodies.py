@@ -32,7 +32,7 @@ class CreateVideo(VideoRequest):
     """A field left out takes the model card's value, which `/v1/models` shows."""
 
     model: Annotated[str, Field(max_length=1000)] | None = None
-    size: str | None = Field(None, description="Width x height, such as 832x480.")
+    size: str | None = Field(None, description="Width x height, such as 832x480. The demo model draws only at 64x64.")
     seconds: Annotated[float, Field(gt=0, le=3600), NUMERIC] | None = Field(
         None, description="Becomes the nearest frame count that the model can make."
     )

@@ -44,7 +44,9 @@ export function setModel({ id, defaults: given, limits, abilities }) {
   fields.num_inference_steps.max = limits.max_steps;
   const offered = { guidance_scale_2: abilities.two_transformers, expert_budget: abilities.routed_experts };
   for (const [name, has] of Object.entries(offered)) fields[name].disabled = fields[name].parentNode.hidden = !has;
-  $("#demo-hint").hidden = id !== "demo";
+  const { prompt_words: words, draws_only_at: size } = limits;
+  say($("#words-hint"), words.length ? `This model knows only these words: ${words.join(", ")}.` : null);
+  say($("#size-hint"), size ? `This model draws only at ${size.replace("x", "×")}. Other sizes look wrong.` : null);
   const usual = abilities.structured_prompts ? "A JSON prompt, or plain text if the server has a rewriter" : "Describe a video";
   fields.prompt.placeholder = id === "demo" ? "a red circle moving left" : usual;
   if (JSON.stringify(given) !== JSON.stringify(defaults)) fill((defaults = given)); // a reconnection keeps the edits
