@@ -1,13 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-BENCH ?= demo experts float32 bfloat16 full-vae service cache claims ranks workers crowd fast interfaces start growth upcycle
-GPU_BENCH ?= gpu-experts gpu-video gpu-streaming gpu-peak gpu-lingbot gpu-fast gpu-sparse gpu-ranks
+BENCH ?= demo experts float32 bfloat16 full-vae full-size service cache claims ranks workers crowd fast interfaces start growth upcycle
 
 # The tests start hundreds of processes, and their install compiles only what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-long lint bench demo gpu-check
+.PHONY: serve test test-long lint bench demo gpu-kit gpu-check
 
 serve: .venv/installed
 	$(BIN)/splitreel serve $(ARGS)
@@ -27,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
-	$(BIN)/python -u benchmarks/run.py $(BENCH) --json results/bench.json
+	$(BIN)/python -u benchmarks/run.py $(BENCH) --results results/bench.jsonl
 
 # Makes the demo's transformer again, from the dense model. It goes on where it was stopped.
 DENSE := tests/fixtures/shapes-wan
@@ -42,16 +41,19 @@ results/demo/trained: | .venv/installed-dev
 	$(BIN)/splitreel train $(@D)/start --data $(@D)/clips --out $@ --teacher $(DENSE) --moe-only \
 		--steps 3000 --batch-size 4 --learning-rate 3e-3 --validation-clips 48 --save-every 500
 
-# Installs nothing, so that it runs where there is no network. -P keeps the folder kernels/ from shadowing
-# Hugging Face's package of that name.
+# docs/gpu-check.md describes these two targets and their variables.
+GPU_KIT ?= gpu-kit
+GPU_KIT_PYTHON ?= 3.12
+GPU_KIT_PLATFORM ?= x86_64
+gpu-kit:
+	$(PYTHON) benchmarks/gpu_kit.py "$(GPU_KIT)" --python-version $(GPU_KIT_PYTHON) --platform $(GPU_KIT_PLATFORM)
+
 GPU_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)/engine:$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export PYTORCH_CUDA_ALLOC_CONF := expandable_segments:True
-gpu-check: export HF_HUB_OFFLINE := 1
+GPU_RESULTS ?= results/gpu-check
+# The project's own environment has every package. Any other takes the missing ones from the kit.
+KIT_OPTION = $(if $(filter-out $(BIN)/python,$(GPU_PYTHON)),$(if $(GPU_KIT),--kit "$(GPU_KIT)"))
 gpu-check:
-	@$(GPU_PYTHON) -P -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(GPU_PYTHON) -P -m pytest -m gpu tests/kernels tests/engine --junitxml results/gpu-tests.xml; tests=$$?; \
-	$(GPU_PYTHON) -u benchmarks/run.py $(GPU_BENCH) --json results/gpu-check.json && exit $$tests
+	$(GPU_PYTHON) benchmarks/gpu_check.py $(GPU_STAGES) --results "$(GPU_RESULTS)" $(KIT_OPTION) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

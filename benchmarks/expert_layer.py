@@ -1,5 +1,7 @@
 """One sparse layer, from its input to its output, beside a loop over the experts and `grouped_mm`."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -110,21 +112,32 @@ def compare(name, config, channels, tokens, *, skewed, device="cpu", repeats=5):
     return row(work, our_seconds, seconds, tflops=2 * tokens * products / our_seconds / 1e12, over_dense=over_dense)
 
 
-def rows(device, tokens, repeats):
-    channels = 5120 if device == "cuda" else 1536  # Wan 14B's width, or 1.3B's
-    widths = {"role-split": channels * 3 // 10 // 32 * 32, "channel-split": channels * 5 // 2}
-    cases = [(name, MoEConfig(**recipe(name, channels, width, [0])), channels) for name, width in widths.items()]
-    for name, config, width in [("LingBot's shape", lingbot(), 2048), *cases]:
+def rows(device, tokens, repeats, wan_channels, lingbot_channels=2048, lingbot_width=768):
+    widths = {"role-split": wan_channels * 3 // 10 // 32 * 32, "channel-split": wan_channels * 5 // 2}
+    cases = [("LingBot's shape", lingbot(lingbot_channels, lingbot_width), lingbot_channels)]
+    cases += [(name, MoEConfig(**recipe(name, wan_channels, widths[name], [0])), wan_channels) for name in widths]
+    for name, config, channels in cases:
         for skewed in (False, True):
-            yield compare(name, config, width, tokens, skewed=skewed, device=device, repeats=repeats)
+            yield compare(name, config, channels, tokens, skewed=skewed, device=device, repeats=repeats)
 
 
-def tile_rows(tokens=32768):
+def cpu_rows():
+    return rows("cpu", 4096, repeats=5, wan_channels=1536)
+
+
+def gpu_rows(scale):
+    if scale.toy:
+        return rows("cpu", 64, repeats=1, wan_channels=128, lingbot_channels=32, lingbot_width=16)
+    return rows("cuda", 32768, repeats=9, wan_channels=5120)
+
+
+def tile_rows(scale):
     """Whether another tile would be faster on this GPU than the one that the kernels pick."""
     from splitreel_kernels.fused import tiles
 
-    shipped = tiles.HOPPER_TILE
+    tokens, channels, width = (64, 32, 16) if scale.toy else (32768, 2048, 768)
+    config, shipped = lingbot(channels, width), tiles.HOPPER_TILE
     for tile in (shipped, shipped._replace(stages=3), shipped._replace(columns=128), tiles.Tile(256, 128, 64, 8, 4)):
-        tiles.HOPPER_TILE = tile
-        yield compare(f"LingBot's shape, {tile}", lingbot(), 2048, tokens, skewed=False, device="cuda", repeats=3)
-    tiles.HOPPER_TILE = shipped
+        with mock.patch.object(tiles, "HOPPER_TILE", tile):
+            name = f"LingBot's shape, {tile}"
+            yield compare(name, config, channels, tokens, skewed=False, device=scale.device, repeats=scale.repeats)

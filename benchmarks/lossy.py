@@ -6,19 +6,16 @@ from pathlib import Path
 
 import torch
 
+from extrapolation import extrapolate_contenders
+from guided_step import DENSITY, STEP_KINDS, prepare_step
+from scales import NARROW_VAE
 from shapes import PROMPTS, psnr
 from splitreel import Engine, VideoRequest
-from splitreel.models.encodings import grid_positions
-from splitreel.models.runtime import Runtime
-from splitreel.sampling.denoise import predict
-from splitreel.sampling.presets import DENSITY
-from splitreel.sampling.sparsity import SparseAttention
 from splitreel_kernels.limits import ATTENTION_BLOCK
-from synthetic import DENSE_DEMO, WAN_14B, write_wan
+from synthetic import DENSE_DEMO, write_wan
 from timing import now, race, row, timed
 from whole_video import diffusers
 
-SIZES = {"480p": (21, 60, 104), "720p": (21, 90, 160)}  # of 81 frames' latents
 DENSE_STEPS, SPARSE_STEPS = 8, 12  # of 40, as the published recipes compute
 
 
@@ -44,55 +41,53 @@ def shapes(prompts=16, steps=40):
     yield {"work": "FP8 on four of those prompts", "psnr": statistics.mean(filter(None, rounded))}
 
 
-def steps(device, repeats, model=WAN_14B, sizes=SIZES, layers=3):
-    """Guided steps in FP8, extrapolated to 40 layers. The first layer is dense in a sparse step too."""
+def steps(scale, depths=(2, 4)):
+    """Guided steps of Wan 14B in FP8, with dense and with sparse attention, against our exact step."""
     with tempfile.TemporaryDirectory() as name:
-        with torch.device(device):
-            folder = write_wan(Path(name), model | {"num_layers": layers}, {"base_dim": 4}, dtype=torch.bfloat16)
-        engines = {each: Engine.load(folder, device=device, dtype="bfloat16", quantize=each) for each in (None, "fp8")}
-    texts = list(torch.randn(2, 64, model.get("text_dim", 4096)).to(device, torch.bfloat16))
+        engines = {}
+        for depth in depths:
+            with torch.device(scale.device):
+                model = scale.wan | {"num_layers": depth}
+                folder = write_wan(Path(name, str(depth)), model, NARROW_VAE, dtype=torch.bfloat16)
+            for quantize in (None, "fp8"):
+                engines[quantize, depth] = Engine.load(folder, device=scale.device, dtype="bfloat16", quantize=quantize)
 
-    def step(engine, latents, density):
-        network, kernels = engine.networks.transformers["transformer"], engine.target.kernels
-        sparse = density and SparseAttention(grid_positions(latents.shape, (1, 2, 2)), density, kernels, device)
-        run, timestep = Runtime(kernels, sparse_attention=sparse), torch.tensor(500, device=device)
-        contexts = network.prepare(texts, latents.shape, run)
-        return timed(lambda: predict(network, latents, timestep, contexts, run, lambda: None))
-
-    for label, size in sizes.items():
-        with torch.inference_mode():
-            latents, cases = torch.randn(1, 16, *size, device=device), {"exact": (None, None), "dense": ("fp8", None)}
-            cases["sparse"] = "fp8", DENSITY
-            times = race(
-                {name: step(engines[kind], latents, density) for name, (kind, density) in cases.items()}, repeats
+        for label, size in {"480p": scale.wan_480p, "720p": scale.wan_720p}.items():
+            contenders = {
+                (kind, depth): timed(prepare_step(engines[quantize, depth], size, density))
+                for kind, (quantize, density) in STEP_KINDS.items()
+                for depth in depths
+            }
+            seconds = extrapolate_contenders(race(contenders, scale.repeats), "total", scale.wan["num_layers"])
+            exact, dense, sparse = (seconds[kind] for kind in STEP_KINDS)
+            yield row(f"a step in FP8 (extrapolated), {label}", dense, {"our exact step": exact})
+            yield row(f"a step in FP8 at density {DENSITY} (extrapolated), {label}", sparse, {"our exact step": exact})
+            yield row(
+                f"40 steps, fast and FP8, {label}, if {DENSE_STEPS} dense and {SPARSE_STEPS} sparse are computed",
+                DENSE_STEPS * dense + SPARSE_STEPS * sparse,
+                {"our 40 exact steps": 40 * exact},
             )
-        exact, dense, mixed = (times[name]["total"] / layers for name in cases)
-        sparse = dense + 39 * (layers * mixed - dense) / (layers - 1)
-        yield row(f"a step in FP8, {label}", 40 * dense, {"our exact step": 40 * exact})
-        yield row(f"a step in FP8 at density {DENSITY}, {label}", sparse, {"our exact step": 40 * exact})
-        whole = DENSE_STEPS * 40 * dense + SPARSE_STEPS * sparse
-        yield row(
-            f"40 steps, fast and FP8, {label}, if {DENSE_STEPS} dense and {SPARSE_STEPS} sparse are computed",
-            whole,
-            {"our exact": 1600 * exact},
-        )
 
 
-def sparse_kernel(heads=40, blocks=256):
+def sparse_kernel(scale):
     """Our kernel beside FlexAttention, on the same blocks."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
     from splitreel_kernels.fused import TRITON
 
+    # Triton's interpreter has no correct bfloat16 matmul, and compiling for a CPU takes a C++ compiler.
+    heads, blocks, dtype = (1, 4, torch.float32) if scale.toy else (40, 256, torch.bfloat16)
+    flex = flex_attention if scale.toy else torch.compile(flex_attention)
     kept, tokens = int(DENSITY * blocks), blocks * ATTENTION_BLOCK
-    qkv = torch.randn(3, heads, tokens, 128, device="cuda", dtype=torch.bfloat16)
-    order = torch.rand(1, heads, blocks, blocks, device="cuda").argsort().int()
-    counts = torch.full((1, heads, blocks), kept, dtype=torch.int32, device="cuda")
-    mask, flex = BlockMask.from_kv_blocks(0 * counts, order, counts, order), torch.compile(flex_attention)
+    qkv = torch.randn(3, heads, tokens, 128, device=scale.device, dtype=dtype)
+    order = torch.rand(1, heads, blocks, blocks, device=scale.device).argsort().int()
+    counts = torch.full((1, heads, blocks), kept, dtype=torch.int32, device=scale.device)
+    mask = BlockMask.from_kv_blocks(0 * counts, order, counts, order)
     contenders = {
         "ours": lambda: TRITON.sparse_attention(*qkv, order[0, ..., :kept], tokens),
         "FlexAttention": lambda: flex(*qkv[:, None], block_mask=mask),
     }
-    ours, theirs = (each["total"] for each in race({name: timed(run) for name, run in contenders.items()}, 5).values())
+    times = race({name: timed(run) for name, run in contenders.items()}, scale.repeats)
+    ours, theirs = times["ours"]["total"], times["FlexAttention"]["total"]
     tflops = 4 * heads * tokens * kept * ATTENTION_BLOCK * 128 / ours / 1e12
     yield row(f"sparse attention at density {DENSITY}", ours, {"FlexAttention": theirs}, tflops=tflops)

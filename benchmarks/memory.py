@@ -10,16 +10,17 @@ from pathlib import Path
 
 import torch
 
+from extrapolation import extrapolate_jobs
+from scales import NARROW_VAE, channels, video
 from splitreel import Engine, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.moe.tally import RoutingTally
 from splitreel.options import EngineOptions
-from splitreel.placement.memory import private_bytes
+from splitreel.placement.memory import private_bytes, private_peak
 from splitreel.placement.planner import SHARES, USABLE, Planner
 from splitreel.prompts import EXAMPLE
 from synthetic import (
     LINGBOT_30B,
-    WAN_1_3B,
     WAN_14B,
     recipe,
     write_configuration,
@@ -29,7 +30,7 @@ from synthetic import (
     write_wan,
 )
 from timing import race, row
-from whole_video import TEXT, diffusers, ours
+from whole_video import GUIDED, TEXT, diffusers, diffusers_denoising, our_denoising, ours
 
 MIB = 2**20
 SIZES = {1000: {"width": 160, "height": 160, "num_frames": 37}, 32760: {"width": 832, "height": 480, "num_frames": 81}}
@@ -49,7 +50,7 @@ def measure_alone(*arguments):
         return pool.submit(_measure, *arguments).result()
 
 
-def billion(repeats):
+def billion(repeats=3):
     """16 layers with 1.05 billion expert parameters, stored in bfloat16 and run in float32, at 8,000 tokens.
 
     With no guidance, each transfer serves one branch only, which is the harder case.
@@ -119,25 +120,23 @@ def claims():
                 }
 
 
-def streaming(device, repeats, model=WAN_14B, expert_width=1536, size=(832, 480, 81), layers=4):
+def streaming(scale, layers=4):
     """A guided step with every block streamed, against all resident, beside diffusers' group offload."""
-    request = TEXT | dict(zip(("width", "height", "num_frames"), size, strict=True))
-    request |= {"guidance_scale": 5, "num_inference_steps": 3}
-    channels, dtype = model["num_attention_heads"] * model.get("attention_head_dim", 128), torch.bfloat16
+    request, device, dtype = GUIDED | scale.wan_480p | {"num_inference_steps": 3}, scale.device, torch.bfloat16
     with tempfile.TemporaryDirectory() as name:
-        with torch.device(device):  # a narrow VAE, so that the smallest budget is the denoising's
-            dense = write_wan(Path(name, "dense"), model | {"num_layers": layers}, {"base_dim": 4}, dtype=dtype)
-            sparse = write_sparse(dense, Path(name, "sparse"), recipe("role-split", channels, expert_width, [0, 2]))
-        contenders = {"diffusers": diffusers(dense, device, dtype, **request)}
-        contenders["diffusers, offloaded"] = diffusers(dense, device, dtype, offloaded=True, **request)
+        with torch.device(device):  # The VAE is narrow, so that denoising decides the smallest budget.
+            dense = write_wan(Path(name, "dense"), scale.wan | {"num_layers": layers}, NARROW_VAE, dtype=dtype)
+            moe = recipe("role-split", channels(scale.wan), scale.expert_width, [0, 2])
+            sparse = write_sparse(dense, Path(name, "sparse"), moe)
+        contenders = {"diffusers": diffusers_denoising(dense, device, dtype, **request)}
+        contenders["diffusers, offloaded"] = diffusers_denoising(dense, device, dtype, offloaded=True, **request)
         for kind, folder in {"dense": dense, "role-split": sparse}.items():
             resident = Engine.load(folder, device=device, dtype=dtype)
             budget = resident.planner.plan(resident.card.resolve(VideoRequest(**request))).smallest_budget
-            contenders[kind] = ours(resident, **request)
-            contenders[f"{kind}, streamed"] = ours(
-                Engine.load(folder, device=device, dtype=dtype, memory_budget=budget), **request
-            )
-        times = {name: stages["denoise"] for name, stages in race(contenders, repeats).items()}
+            streamed = Engine.load(folder, device=device, dtype=dtype, memory_budget=budget)
+            contenders[kind] = our_denoising(resident, **request)
+            contenders[f"{kind}, streamed"] = our_denoising(streamed, **request)
+        times = {name: stages["step"] for name, stages in race(contenders, scale.repeats).items()}
     for kind in ("dense", "role-split"):
         offload = times["diffusers"] / times["diffusers, offloaded"]
         yield row(
@@ -148,53 +147,67 @@ def streaming(device, repeats, model=WAN_14B, expert_width=1536, size=(832, 480,
         )
 
 
-def gpu_peak():
+def peak_bytes(device, run):
+    """Returns what `run` returns, and the most that it reserved on the GPU or that the process held on a CPU."""
+    gc.collect()
+    if device == "cpu":
+        with private_peak(None) as peak:
+            return run(), peak()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    return run(), torch.cuda.max_memory_reserved() - before
+
+
+def gpu_peak(scale):
     """61 frames of 512x512 at Wan 1.3B's size. Ours is given 60% of what dense diffusers needs as its budget."""
-    request = TEXT | {"width": 512, "height": 512, "num_frames": 61, "guidance_scale": 5, "num_inference_steps": 2}
-
-    def peak(run):
-        gc.collect()
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        torch.cuda.reset_peak_memory_stats()
-        return run(), torch.cuda.max_memory_reserved() - before
-
+    size = scale.wan_480p if scale.toy else video(512, 512, 61)
+    fields, model, device = GUIDED | size | {"num_inference_steps": 2}, scale.small_wan, scale.device
+    moe = same_active_width(channels(model), model["ffn_dim"], [*range(model["num_layers"])])["channel-split"]
     with tempfile.TemporaryDirectory() as name:
-        with torch.device("cuda"):
-            dense = write_wan(Path(name, "dense"), WAN_1_3B, {}, dtype=torch.bfloat16)
-            sparse = write_sparse(
-                dense, Path(name, "sparse"), same_active_width(1536, 8960, [*range(30)])["channel-split"]
-            )
-        _, theirs = peak(lambda: diffusers(dense, "cuda", torch.bfloat16, **request)())
-        options, video = EngineOptions(model=sparse, memory_budget=int(0.6 * theirs)), VideoRequest(**request)
-        stats, used = peak(lambda: Engine(options, video).generate(video).stats)
+        with torch.device(device):
+            dense = write_wan(Path(name, "dense"), model, scale.vae, dtype=torch.bfloat16)
+            sparse = write_sparse(dense, Path(name, "sparse"), moe)
+        _, theirs = peak_bytes(device, lambda: diffusers(dense, device, torch.bfloat16, **fields)())
+        options = EngineOptions(model=sparse, devices=device, dtype="bfloat16", memory_budget=int(0.6 * theirs))
+        request = VideoRequest(**fields)
+        stats, used = peak_bytes(device, lambda: Engine(options, request).generate(request).stats)
     yield {"work": "peak memory, channel-split against dense diffusers", "share": used / theirs, "bytes": used} | {
         key: stats[key] for key in ("planned_peak_bytes", "vae_tiles")
     }
 
 
-def lingbot(device, repeats, model=LINGBOT_30B, size=(832, 480, 121), layers=4):
-    """LingBot 30B's video of 40 guided steps, extrapolated from a few layers with a narrow text encoder and VAE.
-
-    Streamed, each layer keeps the share of its experts that the plan for the whole model keeps in 24 GiB.
-    """
-    request = dict(zip(("width", "height", "num_frames"), size, strict=True)) | {
-        "prompt": EXAMPLE,
-        "num_inference_steps": 2,
-    }
+def lingbot_resident_share(budget):
+    """The share of each layer's experts that the plan for the whole LingBot 30B keeps on a GPU."""
     with tempfile.TemporaryDirectory() as name:
         whole = Checkpoint.open(EngineOptions(model=write_lingbot_configuration(Path(name), LINGBOT_30B)))
-        real = Planner(whole, "cuda", "bfloat16", 24 * 2**30).plan(whole.card.resolve(VideoRequest(prompt=EXAMPLE)))
-        share = next(count / unit.experts for unit, count in real.layout.resident.items() if unit.experts)
-        with torch.device(device):
-            folder = write_lingbot(Path(name, "model"), model | {"depth": layers})
-        resident = Engine.load(folder, device=device, dtype="bfloat16")
-        plan = resident.planner.plan(resident.card.resolve(VideoRequest(**request)))
-        plan = dataclasses.replace(plan, layout=resident.planner.layout(int(share * SHARES), 2))
-        streamed = Engine.load(folder, device=device, dtype="bfloat16", memory_budget=int(plan.peak_bytes / USABLE) + 2)
-        times = race({"resident": ours(resident, **request), "streamed": ours(streamed, **request)}, repeats)
-    seconds = {name: stages["denoise"] / 2 * 40 * LINGBOT_30B["depth"] / layers for name, stages in times.items()}
-    work = "LingBot 30B's 40 steps in 24 GiB (extrapolated)"
-    yield row(
-        work, seconds["streamed"], {"all resident": seconds["resident"]}, target_seconds=190, resident_share=share
-    )
+        plan = Planner(whole, "cuda", "bfloat16", budget).plan(whole.card.resolve(VideoRequest(prompt=EXAMPLE)))
+    return next(count / unit.experts for unit, count in plan.layout.resident.items() if unit.experts)
+
+
+def budget_that_keeps(share, engine, request):
+    """The budget in which this share of each layer's experts is resident, and the others stream two layers ahead."""
+    layout = engine.planner.layout(int(share * SHARES), 2)
+    plan = dataclasses.replace(engine.planner.plan(engine.card.resolve(VideoRequest(**request))), layout=layout)
+    return int(plan.peak_bytes / USABLE) + 2
+
+
+def lingbot(scale, depths=(4, 8), timed_steps=3):
+    """Denoising LingBot 30B's video of 40 guided steps, with the same share of the experts resident as in 24 GiB.
+
+    Both depths are well above two, because the planner keeps two layers resident rather than stream them.
+    """
+    request = scale.lingbot_480p | {"prompt": EXAMPLE, "num_inference_steps": timed_steps}
+    share, contenders = lingbot_resident_share(24 * 2**30), {}
+    with tempfile.TemporaryDirectory() as name:
+        for depth in depths:
+            with torch.device(scale.device):
+                folder = write_lingbot(Path(name, str(depth)), scale.lingbot | {"depth": depth})
+            resident = Engine.load(folder, device=scale.device, dtype="bfloat16")
+            budget = budget_that_keeps(share, resident, request)
+            streamed = Engine.load(folder, device=scale.device, dtype="bfloat16", memory_budget=budget)
+            contenders["all resident", depth] = our_denoising(resident, **request)
+            contenders["streamed", depth] = our_denoising(streamed, **request)
+        times = race(contenders, scale.repeats)
+    seconds = extrapolate_jobs(times, timed_steps, layers=scale.lingbot["depth"], steps=40)
+    yield row("LingBot 30B's 40 steps in 24 GiB (extrapolated)", seconds.pop("streamed"), seconds, resident_share=share)

@@ -1,5 +1,6 @@
 """Prompt to frames, beside diffusers' `WanPipeline`."""
 
+import contextlib
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,15 @@ from pathlib import Path
 import torch
 from diffusers import WanPipeline
 
-from splitreel import Engine, VideoRequest
-from splitreel.video.mp4 import Mp4Stream
+from extrapolation import extrapolate_contenders
+from scales import NARROW_VAE, channels, video
+from splitreel import Engine, Observer, VideoRequest
 from splitreel_kernels.cpu import NATIVE_BFLOAT16
-from synthetic import DENSE_DEMO, WAN_1_3B, WAN_14B, recipe, write_sparse, write_wan
+from synthetic import DENSE_DEMO, WAN_1_3B, recipe, write_sparse, write_wan
 from timing import now, race, row
 
 TEXT = {"prompt": "a red circle moving left " * 8, "negative_prompt": "a blue square moving up " * 25}  # 41, 126 tokens
+GUIDED = TEXT | {"guidance_scale": 5}
 
 
 def ours(engine, **request):
@@ -25,7 +28,43 @@ def ours(engine, **request):
     return run
 
 
-def diffusers(folder, device, dtype, compiled=False, offloaded=False, **request):
+def denoising_times(marks):
+    """From the clock at a job's start and after each step. "step" leaves out the first, which has once-a-job work."""
+    start, first_step, last_step = marks[0], marks[1], marks[-1]
+    times = {"denoise": last_step - start}
+    if len(marks) > 2:
+        times["step"] = (last_step - first_step) / (len(marks) - 2)
+    return times
+
+
+class DenoisingDone(Exception):
+    pass
+
+
+class StepClock(Observer):
+    """Reads the clock after each step, and ends the job before it decodes."""
+
+    def __init__(self):
+        self.marks = [now()]
+
+    def progress(self, stage, done, total):
+        if stage == "denoise" and done > 0:
+            self.marks.append(now())
+        elif stage == "decode":
+            raise DenoisingDone
+
+
+def our_denoising(engine, **request):
+    def run(**changes):
+        clock = StepClock()
+        with contextlib.suppress(DenoisingDone):
+            engine.generate(VideoRequest(seed=0, **request | changes), clock)
+        return denoising_times(clock.marks)
+
+    return run
+
+
+def load_diffusers(folder, device, dtype, compiled=False, offloaded=False):
     # Where bfloat16 is emulated, one decode would take hours. diffusers' own examples keep the VAE in float32.
     vae = dtype if device == "cuda" or NATIVE_BFLOAT16 else torch.float32
     pipeline = WanPipeline.from_pretrained(folder, dtype={"default": dtype, "vae": vae}).to(device)
@@ -35,15 +74,34 @@ def diffusers(folder, device, dtype, compiled=False, offloaded=False, **request)
     if offloaded:
         by_block = {"offload_type": "block_level", "num_blocks_per_group": 1, "use_stream": device == "cuda"}
         pipeline.transformer.to("cpu").enable_group_offload(torch.device(device), **by_block)
+    return pipeline
+
+
+def run_diffusers(pipeline, request):
+    """Returns the clock at the start and after each step."""
+    marks = [now()]
+
+    def mark_step(*_):
+        marks.append(now())
+        return {}
+
+    pipeline(**request, generator=torch.Generator().manual_seed(0), callback_on_step_end=mark_step)
+    return marks
+
+
+def diffusers(folder, device, dtype, **request):
+    pipeline = load_diffusers(folder, device, dtype)
 
     def run(**changes):
-        marks = [now()]
-        mark = lambda *_: marks.append(now()) or {}  # noqa: E731
-        pipeline(**request | changes, generator=torch.Generator().manual_seed(0), callback_on_step_end=mark)
-        end = now()
+        marks, end = run_diffusers(pipeline, request | changes), now()
         return {"total": end - marks[0], "denoise": marks[-1] - marks[0], "decode": end - marks[-1]}
 
     return run
+
+
+def diffusers_denoising(folder, device, dtype, compiled=False, offloaded=False, **request):
+    pipeline = load_diffusers(folder, device, dtype, compiled, offloaded)
+    return lambda **changes: denoising_times(run_diffusers(pipeline, request | changes | {"output_type": "latent"}))
 
 
 def stage_rows(work, times):
@@ -52,29 +110,20 @@ def stage_rows(work, times):
         yield row(f"{work}: {stage}", seconds, {name: stages[stage] for name, stages in baselines.items()})
 
 
-def cpu_workload(dtype, repeats, vae_width, steps, frames=29):
-    """Wan 1.3B's width with four layers. 29 frames are 2,048 tokens."""
-    request = TEXT | {
-        "width": 256,
-        "height": 256,
-        "num_frames": frames,
-        "guidance_scale": 5,
-        "num_inference_steps": steps,
-    }
+def full_vae(repeats=3):
+    """Nine frames, with the whole VAE and four layers of Wan 1.3B's width."""
+    request = GUIDED | video(256, 256, 9) | {"num_inference_steps": 1}
     with tempfile.TemporaryDirectory() as folder:
-        write_wan(folder, WAN_1_3B | {"num_layers": 4}, {"base_dim": vae_width}, dtype=dtype)
+        write_wan(folder, WAN_1_3B | {"num_layers": 4}, {})
         contenders = {
-            "ours": ours(Engine.load(folder, device="cpu", dtype=dtype), **request),
-            "diffusers": diffusers(folder, "cpu", dtype, **request),
+            "ours": ours(Engine.load(folder, device="cpu"), **request),
+            "diffusers": diffusers(folder, "cpu", torch.float32, **request),
         }
-        warm_ups = {name: partial(run, num_inference_steps=1, num_frames=5) for name, run in contenders.items()}
-        work = (
-            f"1.3B's width, VAE width {vae_width}, {frames} frames, {steps} steps, {str(dtype).removeprefix('torch.')}"
-        )
-        yield from stage_rows(work, race(contenders, repeats, warm_ups))
+        warm_ups = {name: partial(run, num_frames=5) for name, run in contenders.items()}
+        yield from stage_rows("the whole VAE, 9 frames, 1 step, float32", race(contenders, repeats, warm_ups))
 
 
-def demo(repeats):
+def demo(repeats=3):
     engine = Engine.load(DENSE_DEMO, device="cpu")
     settings = {"prompt": "a red circle moving left", "negative_prompt": "", "guidance_scale": 2.0}
     baseline = diffusers(DENSE_DEMO, "cpu", torch.float32, **settings, num_inference_steps=20)
@@ -84,50 +133,58 @@ def demo(repeats):
         yield next(stage_rows(f"dense shapes model, {width}x{height}, {frames} frames", times))
 
 
-def first_bytes_share(engine, latents, width, height):
-    """How far into a decode the first encoded frame leaves ffmpeg."""
-    arrivals = []
+class FrameClock(Observer):
+    """Reads the clock as decoding starts, and as each few frames arrive."""
 
-    start = now()
-    with (
-        torch.inference_mode(),
-        Mp4Stream(width, height, 16, lambda data: b"mdat" in data and arrivals.append(now())) as mp4,
-    ):
-        for pixels in engine.networks.vae(latents, engine.target.kernels, lambda: None):
-            mp4.write(pixels.clamp(-1, 1).add(1).mul(127.5).byte().cpu().numpy())
-    return (arrivals[0] - start) / (now() - start)
+    def __init__(self):
+        self.marks = []
+
+    def progress(self, stage, done, total):
+        if stage == "decode" and done == 0:
+            self.marks.append(now())
+
+    def frames(self, frames):
+        self.marks.append(now())
 
 
-def real_shapes(device, repeats, model=WAN_14B, vae_width=96, size=(832, 480, 81), expert_width=1536, compiled=True):
-    """A guided step of all 40 layers, extrapolated from two and four; `role-split` against dense; and the VAE."""
-    width, height, frames = size
-    steps, dtype = 3, torch.bfloat16
-    request = TEXT | {"width": width, "height": height, "num_frames": frames}
-    request |= {"guidance_scale": 5, "num_inference_steps": steps}
-    channels = model["num_attention_heads"] * model.get("attention_head_dim", 128)
-    times = {}
-    for layers in (2, 4):
-        with tempfile.TemporaryDirectory() as name:
-            dense, sparse = Path(name, "dense"), Path(name, "sparse")
+def decode_row(scale):
+    """Also says how far into the decode the first frames are ready for the video encoder."""
+    request, dtype = GUIDED | scale.wan_480p | {"num_inference_steps": 1}, torch.bfloat16
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.device(scale.device):
+            write_wan(folder, scale.small_wan | {"num_layers": 1}, scale.vae, dtype=dtype)
+        with Engine.load(folder, device=scale.device, dtype=dtype) as engine:
+            baseline = diffusers(folder, scale.device, dtype, **request)
+            times = race({"ours": ours(engine, **request), "diffusers": baseline}, scale.repeats)
+            engine.generate(VideoRequest(**request), clock := FrameClock())
+    share = (clock.marks[1] - clock.marks[0]) / (clock.marks[-1] - clock.marks[0])
+    baselines = {"diffusers": times["diffusers"]["decode"]}
+    return row("VAE decode, 480p", times["ours"]["decode"], baselines, first_frames_share=share)
+
+
+def real_shapes(scale, depths=(2, 4)):
+    """The VAE; a guided step of Wan 14B; and a `role-split` step against a dense one."""
+    yield decode_row(scale)
+
+    request, device, dtype = GUIDED | scale.wan_480p | {"num_inference_steps": 3}, scale.device, torch.bfloat16
+    contenders = {}
+    with tempfile.TemporaryDirectory() as name:
+        for depth in depths:
             with torch.device(device):
-                write_wan(dense, model | {"num_layers": layers}, {"base_dim": vae_width}, dtype=dtype)
-                if layers == 4:  # one layer in four is sparse, as 10 of 40 are in the recipe
-                    write_sparse(dense, sparse, recipe("role-split", channels, expert_width, [2]))
-            engine = Engine.load(dense, device=device, dtype=dtype)
-            contenders = {"ours": ours(engine, **request), "diffusers": diffusers(dense, device, dtype, **request)}
-            if compiled:
-                contenders["diffusers, compiled"] = diffusers(dense, device, dtype, compiled=True, **request)
-            if layers == 4:
-                contenders["sparse"] = ours(Engine.load(sparse, device=device, dtype=dtype), **request)
-            times[layers] = race(contenders, repeats)
+                dense = write_wan(Path(name, str(depth)), scale.wan | {"num_layers": depth}, NARROW_VAE, dtype=dtype)
+            contenders["ours", depth] = our_denoising(Engine.load(dense, device=device, dtype=dtype), **request)
+            contenders["diffusers", depth] = diffusers_denoising(dense, device, dtype, **request)
+            if not scale.toy:  # On a CPU, compiling takes minutes and a C++ compiler.
+                compiled = diffusers_denoising(dense, device, dtype, compiled=True, **request)
+                contenders["diffusers, compiled", depth] = compiled
+        layers = scale.wan["num_layers"]
+        seconds = extrapolate_contenders(race(contenders, scale.repeats), "step", layers)
+        yield row(f"a guided step of {layers} layers (extrapolated), 480p", seconds.pop("ours"), seconds)
 
-    step = {layers: {name: each["denoise"] / steps for name, each in times[layers].items()} for layers in times}
-    whole = {name: step[4][name] + 18 * (step[4][name] - step[2][name]) for name in step[2]}
-    dense_step = whole.pop("ours")
-    work = f"{width}x{height}, {frames} frames"
-    yield row(f"guided step, 40 layers (extrapolated), {work}", dense_step, whole)
-    yield row(f"role-split step, 4 layers, {work}", step[4]["sparse"], {"our dense step": step[4]["ours"]})
-    latents = torch.randn(1, 16, frames // 4 + 1, height // 8, width // 8, device=device)
-    share = first_bytes_share(engine, latents, width, height)
-    baseline = {"diffusers": times[4]["diffusers"]["decode"]}
-    yield row(f"VAE decode, {work}", times[4]["ours"]["decode"], baseline, first_bytes_share=share)
+        with torch.device(device):  # One layer in four is sparse, as 10 of 40 are in the recipe.
+            moe = recipe("role-split", channels(scale.wan), scale.expert_width, [2])
+            sparse = write_sparse(dense, Path(name, "sparse"), moe)
+        role_split = our_denoising(Engine.load(sparse, device=device, dtype=dtype), **request)
+        times = race({"dense": contenders["ours", depth], "sparse": role_split}, scale.repeats)
+    baselines = {"our dense step": times["dense"]["step"]}
+    yield row(f"a role-split step of {depth} layers, 480p", times["sparse"]["step"], baselines)
