@@ -3,22 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import AsyncGenerator
 from typing import Annotated, Any
-from urllib.parse import parse_qsl
 
 from pydantic import Field, ValidationError
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from splitreel.errors import RequestError
 from splitreel.request import NUMERIC, VideoRequest
 from splitreel.schema import describe, unique_keys
+from splitreel_server.api.forms import read_multipart, read_urlencoded
 from splitreel_server.errors import ApiError
 from splitreel_server.model import ServedModel
 
 MAX_BODY_BYTES = 2**20
-MAX_FIELDS = 64
+COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")
 SIZE = re.compile(r"([0-9]{1,6})\s*[xX×*]\s*([0-9]{1,6})")
 JSON, MULTIPART, FORM = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
 
@@ -77,45 +75,39 @@ def _validate(kind: type[VideoRequest], fields: dict[str, Any]) -> Any:
         raise RequestError(describe(error), ascii(field)[1:-1][:80] or None) from error
 
 
-async def _body(request: Request) -> AsyncGenerator[bytes]:
+async def _body(request: Request) -> bytes:
     refusal = ApiError(413, "body_too_large", f"a body may have {MAX_BODY_BYTES} bytes, and no input_reference")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise refusal
-    size = 0
+    body = bytearray()
     async for chunk in request.stream():
-        if (size := size + len(chunk)) > MAX_BODY_BYTES:
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
             raise refusal
-        yield chunk
+    return bytes(body)
 
 
 async def _fields(request: Request, kind: str) -> Any:
-    pairs: list[tuple[str, Any]]
-    if kind == MULTIPART:
-        form = await MultiPartParser(request.headers, _body(request), max_files=8, max_fields=MAX_FIELDS).parse()
-        await form.close()
-        pairs = list(form.multi_items())
-    else:
-        body = b"".join([chunk async for chunk in _body(request)])
-        if kind == JSON:
-            return json.loads(body, object_pairs_hook=unique_keys)
-        if body.lstrip().startswith(b"{"):
-            raise ValueError(f"it looks like JSON, so send the header Content-Type: {JSON}")
-        pairs = list(parse_qsl(body.decode("utf-8-sig"), True, errors="strict", max_num_fields=MAX_FIELDS))
-    # A form cannot say null, so a blank box is a field left out. An empty negative prompt is a value.
-    return unique_keys([(name, value) for name, value in pairs if value != "" or name.endswith("prompt")])
+    body = await _body(request)
+    if kind == JSON:
+        return json.loads(body, object_pairs_hook=unique_keys)
+    read_form = read_multipart if kind == MULTIPART else read_urlencoded
+    return read_form(body, request.headers["content-type"])
 
 
 async def read_body(request: Request) -> CreateVideo:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind not in (JSON, MULTIPART, FORM):
         raise RequestError(f"Content-Type must be {JSON}, {MULTIPART} or {FORM}")
+    if request.headers.get("content-encoding", "").lower() in COMPRESSIONS:
+        raise RequestError("the body must not be compressed: send it with no Content-Encoding")
     try:
         fields = await _fields(request, kind)
-    except (ValueError, RecursionError, MultiPartException) as error:
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"the body is not valid {kind}: {error}") from error
     if not isinstance(fields, dict):
         raise RequestError("the body must be an object of fields")
-    if fields.pop("input_reference", None) is not None or any(name.startswith("input_reference[") for name in fields):
+    if fields.pop("input_reference", None) is not None:
         raise RequestError("input_reference is refused: this server makes video from text only", "input_reference")
     body: CreateVideo = _validate(CreateVideo, fields)
     return body
