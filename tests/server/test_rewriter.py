@@ -25,16 +25,20 @@ CAPTION = {
     "world_knowledge": [],
 }
 GOOD = json.dumps(CAPTION, ensure_ascii=False)
+OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
 
 class Chat(BaseHTTPRequestHandler):
-    """Gives the server's `answers` in turn: text, a status, or seconds of silence."""
+    """Gives the server's `answers` in turn: text, a status, seconds of silence, or a whole reply in bytes."""
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.asked.append((self.path, self.headers["Authorization"], body))
         if isinstance(answer := self.server.answers.pop(0), float):
             time.sleep(answer)
+            return
+        if isinstance(answer, bytes):
+            self.wfile.write(answer)
             return
         self.send_response(answer if isinstance(answer, int) else 200)
         self.send_header("Retry-After", "0")
@@ -110,7 +114,18 @@ def test_plain_text_is_rewritten(chat, post, answers):
         ([429] * 3, "answered 429", True),
         (["no", "{", '{"prominent_elements": 1}'], "gave no valid prompt", True),
         ([401], "answered 401", False),
+        ([GOOD.replace("Still", "x" * 50_001)] * 3, "longer than 32000 bytes", True),
+        ([GOOD.replace("Still", "🦊" * 20_000)] * 3, "longer than 32000 bytes", True),
+        ([GOOD.replace("Still", "\\ud800"), '{"a":' * 5000, None], "gave no valid prompt", True),
+        ([429, 429, b"HTTP/1.0 429 Busy\r\nRetry-After: " + b"9" * 400 + b"\r\n\r\n"], "answered 429", True),
+        ([b"HTTP/1.0 503 Busy\r\nRetry-After: 3600\r\n\r\n"], "answered 503", True),
+        ([b"HTTP/1.0 302 Found\r\nLocation: localhost:1/login\r\n\r\n"], "answered 302", False),
+        ([429, 429, b"not HTTP\r\n\r\n"], "could not be reached", True),
+        ([429, 429, b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\nplain"], "could not be reached", True),
+        ([OK + b"<html>\xff"], "not answer with a chat completion", False),
+        ([OK + b'{"choices": []}'], "not answer with a chat completion", False),
     ],
+    ids=range(14),
 )
 def test_a_rewriter_that_fails_makes_no_job(lingbot, post, answers, cause, retry):
     before = lingbot.http.get("/v1/videos").json()["first_id"]

@@ -13,6 +13,7 @@ from splitreel.errors import GenerationError, OptionError
 from splitreel.prompts import is_plain_text
 from splitreel.request import VideoRequest
 from splitreel.schema import describe
+from splitreel_server.outbound import new_client, retry_after
 from splitreel_server.rewriting.caption import Caption, instruction
 from splitreel_server.settings import RewriterSettings
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 TRIES = 3
 AT_ONCE = 16
 MAX_ANSWER_BYTES = 2**20
+MAX_PROMPT_BYTES = 32_000  # A token has at least one byte, so such a prompt fits LingBot's text encoder.
 ROUTE = "/chat/completions"
 
 
@@ -48,22 +50,22 @@ class Rewriter:
         resolved, limit = self._card.resolve(request), self._settings.prompt_rewriter_timeout
         system = instruction(resolved.num_frames / resolved.fps)
         try:
-            async with asyncio.timeout(limit), self._turns, httpx.AsyncClient(timeout=None, verify=self._tls) as client:
-                caption = await self._converse(client, [_said("system", system), _said("user", request.prompt)])
+            async with asyncio.timeout(limit), self._turns, new_client(self._tls) as client:
+                prompt = await self._converse(client, [_said("system", system), _said("user", request.prompt)])
         except TimeoutError as error:
             raise RewriterError(f"gave no prompt within {limit:g} s", pause=5) from error
-        return request.model_copy(update={"prompt": json.dumps(caption.model_dump(), ensure_ascii=False)})
+        return request.model_copy(update={"prompt": prompt})
 
-    async def _converse(self, client: httpx.AsyncClient, messages: list[dict[str, str]]) -> Caption:
+    async def _converse(self, client: httpx.AsyncClient, messages: list[dict[str, str]]) -> str:
         tries = 0
         while True:
             tries += 1
             try:
                 answer = await self._ask(client, messages)
                 try:
-                    return _read_caption(answer)
-                except (ValueError, RecursionError) as error:
-                    fault = describe(error) if isinstance(error, ValidationError) else "it is not one JSON object"
+                    return _read_prompt(answer)
+                except ValueError as error:
+                    fault = str(error)
                     messages += [_said("assistant", answer), _said("user", f"Mend this, and answer again: {fault}")]
                     raise RewriterError(f"gave no valid prompt ({fault})", pause=0) from error
             except RewriterError as error:
@@ -81,11 +83,15 @@ class Rewriter:
                 if not reply.is_success:
                     raise _refusal(reply)
                 async for chunk in reply.aiter_bytes():
-                    if len(data := data + chunk) > MAX_ANSWER_BYTES:
+                    data += chunk
+                    if len(data) > MAX_ANSWER_BYTES:
                         raise RewriterError(f"answered with over {MAX_ANSWER_BYTES} bytes")
-            return str(json.loads(data)["choices"][0]["message"]["content"]).encode(errors="replace").decode()
-        except httpx.HTTPError as error:
+        except RewriterError:
+            raise
+        except Exception as error:  # httpx does not wrap every error that a reply can cause.
             raise RewriterError(f"could not be reached ({type(error).__name__})", pause=0.5) from error
+        try:
+            return str(json.loads(data)["choices"][0]["message"]["content"]).encode(errors="replace").decode()
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise RewriterError("did not answer with a chat completion: check its URL") from error
 
@@ -95,14 +101,23 @@ def _said(role: str, content: str) -> dict[str, str]:
 
 
 def _refusal(reply: httpx.Response) -> RewriterError:
-    status, wait = reply.status_code, reply.headers.get("retry-after", "")
+    status, wait = reply.status_code, retry_after(reply)
     if status in (408, 429) or status >= 500:
-        return RewriterError(f"answered {status}", pause=float(wait) if wait.isdecimal() else 1)
+        return RewriterError(f"answered {status}", pause=1 if wait is None else wait)
     return RewriterError(f"answered {status}: check --prompt-rewriter, and its -model and -key")
 
 
-def _read_caption(answer: str) -> Caption:
+def _read_prompt(answer: str) -> str:
     """Chat models put their thoughts, a sentence or a fence around what they were asked for."""
     text = answer.rpartition("</think>")[2]
-    value, _ = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))
-    return Caption.model_validate_json(json.dumps(value))
+    try:
+        value, _ = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))
+        caption = Caption.model_validate_json(json.dumps(value))
+    except ValidationError as error:
+        raise ValueError(describe(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError("it is not one JSON object") from error
+    prompt = json.dumps(caption.model_dump(), ensure_ascii=False)
+    if len(prompt.encode()) > MAX_PROMPT_BYTES:
+        raise ValueError(f"it is longer than {MAX_PROMPT_BYTES} bytes")
+    return prompt
