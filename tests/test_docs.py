@@ -28,6 +28,8 @@ SAYS = {  # of some commands, what their output must show
     "splitreel train": r"transformer needs about.*wrote ",
     "splitreel routing": r"2 +spatial( +-?[01]\.\d\d){7}",
     "splitreel doctor": r"ok +model .* diffusers",
+    "timesteps[]": r'"timesteps":\[1000.0,757.0,522.0\]',
+    "whsec_": r"^whsec_[A-Za-z0-9+/]{43}=$",
     "/v1/videos -H": r'"status":"(queued|in_progress)"',
 }
 
