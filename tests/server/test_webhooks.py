@@ -76,6 +76,7 @@ def test_webhooks_are_signed_and_retried_across_a_restart(tmp_path, receiver, se
         assert verifier.verify(body, dict(headers))["data"]["owner"] == "default"
 
 
+@pytest.mark.long
 def test_odd_replies_are_failed_deliveries_and_retry_after_and_410_are_heeded(tmp_path, receiver):
     def end_a_job():
         job_id = server.create(**LONG_DENOISE)
