@@ -71,7 +71,13 @@ class Engine:
     @contextlib.contextmanager
     def _new_crew(self) -> Iterator[Crew]:
         """The followers load during the block."""
-        shared = {"options": self._options, "expected": self._expected, "threads": self.target.threads or 1}
+        shared: dict[str, Any] = {
+            "options": self._options,
+            "expected": self._expected,
+            "threads": self.target.threads or 1,
+        }
+        if self.parallel.ranks > 1:
+            shared["fingerprint"] = self.checkpoint.fingerprint
         self._crew = crew = Crew(self.parallel, self.target.device, self._on_rank_lost)
         with crew.watch():
             crew.start(lambda rank, port: Start.model_validate(shared | {"rank": rank, "port": port}))
@@ -164,8 +170,7 @@ class Engine:
                     agree_on_budget(self._options, self.target, crew.ranks, pipeline.budget)
             with pipeline.measure(plans[0]) as own_cost:
                 with timed("text"):
-                    passes = len(prompts) - pipeline.networks.text.remembers(prompts.get("negative_prompt"))
-                    course = pipeline.begin(resolved, plans[0], resume, passes)
+                    course = pipeline.begin(resolved, plans[0], resume, encodes=True)
                     texts = self._encode(prompts, observer)
                 job = Job(request=resolved, strip_rows=plans[0].strip_rows)
                 with self._crew.job(job, lambda: (_to_bytes(texts), resume.to_bytes() if resume else b"")) as costs:
@@ -198,12 +203,10 @@ class Engine:
 
     @torch.inference_mode()
     def _encode(self, prompts: dict[str, str], observer: Observer) -> list[Tensor]:
-        encoder = self.networks.text
-        texts: list[Tensor] = []
         observer.progress("text", 0, len(prompts))
-        for name, prompt in prompts.items():
-            texts.append(encoder.encode(prompt) if name == "prompt" else encoder.encode_negative(prompt))
-            observer.progress("text", len(texts), len(prompts))
+        texts = self.networks.text.encode_branches(list(prompts.values()), observer.heartbeat)
+        for done in range(len(texts)):
+            observer.progress("text", done + 1, len(texts))
         return texts
 
 

@@ -19,7 +19,7 @@ class Observer:
         """Called as a stage begins, and after each of its prompts, steps or latent frames."""
 
     def heartbeat(self) -> None:
-        """Called after each block of the transformer and of the VAE."""
+        """Called after each block of the text encoder, the transformer and the VAE, and within a long one on a CPU."""
 
     def resumable(self, state: "ResumeState") -> None:
         """Called after each step. The state is never changed afterwards, and costs nothing until it is saved."""

@@ -19,7 +19,7 @@ from splitreel.placement.memory import private_bytes
 from splitreel.placement.planner import Plan, Planner, plan_ranks
 from splitreel.placement.ranks.messages import Cost
 from splitreel.placement.ranks.sharing import Ranks
-from splitreel.placement.selftest import check_kernels
+from splitreel.placement.selftest import check_fp8, check_kernels
 from splitreel.placement.target import Target, out_of_memory_as
 from splitreel.request import ResolvedRequest, VideoRequest
 from splitreel.sampling.denoise import Phase, Velocities, plan_phases
@@ -28,6 +28,7 @@ from splitreel.sampling.samplers import SAMPLERS, Sampler
 from splitreel.sampling.state import ResumeState
 from splitreel.sampling.step_cache import StepCache
 from splitreel.video.decode import strip_rows
+from splitreel_kernels.interruptible import interruptible
 from splitreel_kernels.twins import TORCH
 
 # A CPU gives freed memory back once it holds this many times the planned peak. Doing so all the time slows a step by
@@ -42,7 +43,7 @@ class Course(NamedTuple):
     sampler: Sampler
     phases: list[Phase]
     resume: ResumeState | None
-    text_passes: int
+    encodes: bool  # whether this rank runs the text encoder
     shortcuts: Shortcuts
     may_replay: bool
 
@@ -72,6 +73,8 @@ class Pipeline:
         self._interpreter_bytes = private_bytes()
         checkpoint.download_weights(options)
         with out_of_memory_as(OptionError(f"{target.device} ran out of memory: lower the budget")):
+            if checkpoint.fp8:
+                check_fp8(list(checkpoint.transformers.values()), target)
             self.networks = load_networks(checkpoint, target, self.planner)
             self.networks.cache.arrange(plan.layout)
             if target.kernels is not TORCH:
@@ -95,20 +98,27 @@ class Pipeline:
         with self.target.peak_memory(ceiling) as peak:
             yield lambda: Cost(peak_memory_bytes=peak(), cache=self._cache_use, bytes_sent=self.ranks.bytes_sent - sent)
 
-    def begin(self, request: ResolvedRequest, plan: Plan, resume: ResumeState | None, text_passes: int) -> Course:
+    def check_files(self) -> None:
+        """The leader does this for all ranks, which share its files."""
+        for source in self.networks.sources if self.ranks.rank == 0 else ():
+            source.check_unchanged()
+
+    def begin(self, request: ResolvedRequest, plan: Plan, resume: ResumeState | None, encodes: bool) -> Course:
         """Puts the weights where the plan wants them, and starts on the first copies."""
         networks, checkpoint = self.networks, self._checkpoint
+        self.check_files()
         sampler = SAMPLERS[request.sampler](checkpoint.scheduler, request, checkpoint.latent_shape(request))
         start = resume.done if resume else 0
         phases = plan_phases(networks.transformers, checkpoint.boundary, sampler.timesteps, request, start)
         # A CUDA graph holds memory of its own, and cannot wait for a transfer, a rank or the host.
         alone = self.target.device.type == "cuda" and self.target.kernels is not TORCH and len(self.planners) == 1
         may_replay = alone and 2 * plan.peak_bytes < self.budget and not plan.layout.streams
+        may_replay &= not checkpoint.fp8  # a graph is recorded on a side stream, which the FP8 matmul may ignore
         shortcuts = Shortcuts.allowed(request, checkpoint)
-        course = Course(request, sampler, phases, resume, text_passes, shortcuts, may_replay)
+        course = Course(request, sampler, phases, resume, encodes, shortcuts, may_replay)
         networks.cache.arrange(plan.layout)
-        networks.cache.expect(text_passes, course.steps)
-        self._cache_use = networks.cache.use(0, {})  # which forgets an unfinished job's stalls
+        networks.cache.expect(encodes, course.steps)
+        self._cache_use = networks.cache.use(False, {})  # which forgets an unfinished job's stalls
         return course
 
     @torch.inference_mode()
@@ -124,13 +134,16 @@ class Pipeline:
             sampler.restore(state.done, state.history)
             # The ranks' tallies are summed, and each needs every key.
             tally.merge({key: row * (ranks.rank == 0) for key, row in state.tally.items()})
-        run = Runtime(self.target.kernels, expert_budget=request.expert_budget, tally=tally)
         timesteps, heartbeat = sampler.timesteps.to(self.target.device), ranks.deferring(observer.heartbeat)
+        kernels = self.target.kernels
+        if self.target.device.type == "cpu":
+            kernels = interruptible(kernels, heartbeat)
+        run = Runtime(kernels, expert_budget=request.expert_budget, tally=tally)
         observer.progress("denoise", state.done, request.num_inference_steps)
         left = course.steps
         for phase in course.phases:
             if state.skipped:  # so the weights are needed sooner than was expected
-                cache.expect(0, left)
+                cache.expect(False, left)
             step_cache = StepCache(state.step_cache)
             velocities = Velocities(phase, texts, state.latents, run, ranks, course.shortcuts, step_cache, may_replay)
             for step in phase.steps:
@@ -138,6 +151,7 @@ class Pipeline:
                     velocity, skipped = velocities.at(step, state.latents, timesteps[step], heartbeat)
                     latents, totals = sampler.step(step, velocity, state.latents), ranks.add_up(tally.totals)
                     finite = latents.isfinite().all().item()  # waits for the device, which makes the progress true
+                self.check_files()  # so that no state is saved that other weights made
                 if not finite and ranks.rank == 0:
                     raise GenerationError(f"the latents hold NaN or infinity after step {step + 1}", "nan")
                 foresight = dict(step_cache.state) if step + 1 in phase.steps else {}
@@ -147,7 +161,7 @@ class Pipeline:
                 observer.progress("denoise", state.done, request.num_inference_steps)
             del velocities, left[phase.name]  # the text's keys and values go before the next transformer makes its own
         computed = {phase.name: len(set(phase.steps) - set(state.skipped)) for phase in course.phases}
-        self._cache_use = cache.use(course.text_passes, computed)
+        self._cache_use = cache.use(course.encodes, computed)
         return state
 
     @torch.inference_mode()
@@ -156,7 +170,7 @@ class Pipeline:
     ) -> Iterator[Tensor]:
         """Each strip's frames, a latent frame at a time."""
         # The next job's first layers load meanwhile.
-        self.networks.cache.expect(int(self.ranks.rank == 0), course.steps)
+        self.networks.cache.expect(self.ranks.rank == 0, course.steps)
         for strip in strip_rows(latents.shape[3], most_rows):
             part, rows = latents[:, :, :, strip.start : strip.stop], self.ranks.rows(len(strip))
             frames = self.networks.vae(part, self.target.kernels, self.ranks.deferring(heartbeat), rows)

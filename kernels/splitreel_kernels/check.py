@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitreel_kernels.dense import fp8_linear
 from splitreel_kernels.interface import Choices, FeedForwardWeights, Kernels
 from splitreel_kernels.twins import TORCH
 
@@ -17,6 +18,7 @@ TOLERANCE = {
     torch.int64: 0,
 }  # the worst row's relative L2
 FP8_TOLERANCE = 0.12
+FP8_ROWS = 300  # enough for the library to pick the kernel that a video gets, and no multiple of its tile
 
 
 class KernelMismatch(RuntimeError):
@@ -57,3 +59,16 @@ def checked(kernels: Kernels) -> Kernels:
     plain = ("norm_modulate", "gate_residual", "rms_norm_rope", "top_experts", "attention", "sparse_attention")
     doubled: dict[str, Any] = {name: both(name) for name in plain}
     return dataclasses.replace(kernels, **doubled, quantize_rows=quantize_rows, add_experts=add_experts)
+
+
+def check_fp8_linear(outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Compares the library's FP8 matmul, with and without a bias, to a float32 product of the same numbers."""
+    generator = torch.Generator(device).manual_seed(0)
+    x, matrix = (
+        torch.randn(rows, inputs, generator=generator, dtype=dtype, device=device) for rows in (FP8_ROWS, outputs)
+    )
+    (rows, row_scales), (weight, scale) = TORCH.quantize_rows(x), TORCH.quantize_rows(matrix)
+    expected = (rows.float() @ weight.float().T) * row_scales[:, None] * scale
+    for bias in (None, expected[0].to(dtype)):
+        result = fp8_linear(x, weight, scale, bias, TORCH.quantize_rows)
+        _compare("fp8_linear", result, expected if bias is None else expected + bias, TOLERANCE[dtype])

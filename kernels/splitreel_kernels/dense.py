@@ -47,6 +47,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out.to(x.dtype).contiguous().view(*x.shape[:-1], -1)
 
 
+def linear_each(xs: list[Tensor], weight: Tensor) -> list[Tensor]:
+    """Multiplies each input by itself, so that none affects another's rounding. The weight is widened only once."""
+    weight = weight.to(cpu.compute_dtype(xs[0]))
+    return [linear(x, weight) for x in xs]
+
+
 def fp8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, quantize: Quantizer) -> Tensor:
     """Each token is rounded to FP8 with its own scale, as each of the weight's rows has been."""
     rows, row_scales = quantize(x.reshape(-1, x.shape[-1]))

@@ -12,10 +12,16 @@ from live_bytes import LiveBytes
 from shapes import psnr
 from splitreel import Engine, Observer, RequestError, VideoRequest
 from splitreel.options import EngineOptions
-from splitreel.placement import memory, transport
+from splitreel.placement import banks, memory, transport
 from synthetic import recipe, write_sparse, write_wan
 
 SMALL = VideoRequest(prompt="a red circle", width=48, height=32, num_frames=5, num_inference_steps=4, seed=3)
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """A CPU would use these float32 checkpoints in place. This makes it copy them into slots, as a GPU does."""
+    monkeypatch.setattr(banks.Weight, "usable_as_stored", False)
 
 
 def budgets(engine, request, count):
@@ -36,13 +42,13 @@ class StopAt(Observer):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ["wan2.1", "deep", "deep channel-split", "deep role-split", "deep top-k"])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])  # a CPU uses the first in place, and copies the second
 def test_every_budget_gives_the_same_bits_also_after_a_cancel(checkpoint, device, variant, precision):
     options = {"device": device, "dtype": precision}
     resident = Engine.load(checkpoint(variant), **options)
     expected, streamed = resident.generate(SMALL), []
     uses = resident.generate(SMALL).stats["cache"]["hits"]
-    for index, budget in enumerate(budgets(resident, SMALL, 7 if precision == "float32" else 3)):
+    for index, budget in enumerate(budgets(resident, SMALL, 7 if precision == "bfloat16" else 3)):
         engine = Engine.load(checkpoint(variant), **options, memory_budget=budget)
         with pytest.raises(InterruptedError):
             engine.generate(SMALL.model_copy(update={"seed": 1}), StopAt(1 + 4 * index % 11))
@@ -53,7 +59,7 @@ def test_every_budget_gives_the_same_bits_also_after_a_cancel(checkpoint, device
     assert streamed[0] > streamed[-1] == 0 and (len(set(streamed)) > 2 or variant == "wan2.1")
 
 
-def test_requests_that_need_other_layouts_share_an_engine(checkpoint):
+def test_requests_that_need_other_layouts_share_an_engine(checkpoint, copied):
     resident, large = (
         Engine.load(checkpoint("deep top-k")),
         SMALL.model_copy(update={"width": 512, "height": 64, "num_frames": 33}),
@@ -65,7 +71,7 @@ def test_requests_that_need_other_layouts_share_an_engine(checkpoint):
         assert torch.equal(video.latents, resident.generate(video.request).latents)
 
 
-def test_streaming_works_inside_the_callers_inference_mode(checkpoint):
+def test_streaming_works_inside_the_callers_inference_mode(checkpoint, copied):
     resident = Engine.load(checkpoint("top-k"))
     with torch.inference_mode():
         video = Engine.load(checkpoint("top-k"), memory_budget=budgets(resident, SMALL, 2)[0]).generate(SMALL)
@@ -73,7 +79,7 @@ def test_streaming_works_inside_the_callers_inference_mode(checkpoint):
 
 
 @pytest.mark.parametrize("copies", range(1, 14))
-def test_ctrl_c_as_a_copy_starts_leaves_no_wrong_weights(checkpoint, monkeypatch, copies):
+def test_ctrl_c_as_a_copy_starts_leaves_no_wrong_weights(checkpoint, copied, monkeypatch, copies):
     resident, start = Engine.load(checkpoint("wan2.1"), device="cpu"), transport.CpuTransport.start
     engine = Engine.load(checkpoint("wan2.1"), device="cpu", memory_budget=budgets(resident, SMALL, 2)[0])
     countdown = StopAt(copies)
@@ -86,11 +92,12 @@ def test_ctrl_c_as_a_copy_starts_leaves_no_wrong_weights(checkpoint, monkeypatch
 def test_closing_frees_the_weights_though_a_traceback_holds_the_modules(checkpoint):
     with pytest.raises(InterruptedError), Engine.load(checkpoint("top-k")) as engine:
         block = engine.networks.transformers["transformer"].blocks[0]
-        weights = [weakref.ref(each.weight) for each in (block.attn1.to_qkv, block.ffn.groups["experts"].up)]
+        weights = [weakref.ref(each.weight) for each in (block.attn1.to_out[0], block.ffn.groups["experts"].up)]
         engine.generate(SMALL, StopAt(3))
     assert [weight() for weight in weights] == [None, None]
 
 
+@pytest.mark.usefixtures("copied")
 def test_a_slow_transfer_gives_the_same_video_later_and_the_next_job_is_prefetched(checkpoint, monkeypatch):
     resident, copy, copied = Engine.load(checkpoint("top-k"), device="cpu"), transport.CpuTransport._copy, []
 

@@ -143,11 +143,10 @@ def test_a_wrong_option_is_named(options, message):
         Engine.load(**options)
 
 
-def test_the_demo_is_sparse_and_lists_its_words_for_a_prompt_with_none(demo):
+def test_the_demo_is_sparse_and_names_the_words_that_it_does_not_know(demo):
     assert {load["group"] for load in demo.generate(SMALL).stats["expert_loads"]} == {"spatial", "temporal"}
-    with pytest.raises(RequestError, match=r"knows only these words.*red, green.*triangle.*down"):
-        demo.generate(VideoRequest(prompt="a fox moving through snow"))
-    assert demo.checkpoint.resolve(VideoRequest(prompt="A RED fox.")).prompt == "A RED fox."
+    with pytest.raises(RequestError, match=r"'fox'.*knows only these words.*red, green.*triangle.*down"):
+        demo.generate(VideoRequest(prompt="a red fox"))
 
 
 @pytest.mark.gpu

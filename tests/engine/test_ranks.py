@@ -21,12 +21,12 @@ from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.moe.config import MoEConfig
 from splitreel.options import EngineOptions
 from splitreel.placement.planner import Planner, plan_ranks
-from splitreel.placement.ranks import crew
+from splitreel.placement.ranks import crew, sharing
 from splitreel.placement.ranks.modes import Parallel, spread_experts
 from splitreel.placement.ranks.team import connect
 from splitreel.placement.ranks.traffic import step_traffic
 from splitreel.prompts import branch_prompts
-from synthetic import FIXTURES, WAN_14B, group, recipe, write_configuration
+from synthetic import FIXTURES, LINGBOT_30B, WAN_14B, group, recipe, write_configuration, write_lingbot_configuration
 
 GPUS = torch.cuda.device_count()
 COUNTS = range(2, min(GPUS, 4) + 1) if GPUS > 1 else (2, 3, 4)
@@ -157,19 +157,25 @@ def test_two_ranks_stream_resume_cancel_and_come_back_after_one_dies(checkpoint,
             sockets = [*follower.net_connections(), *psutil.Process().net_connections()]
             assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
-        for beat in (2, whole.beats - 3):  # in the transformer, and in the VAE
+        for beat in (2, 5, whole.beats - 3):  # in the text encoder, the transformer and the VAE
             with pytest.raises(InterruptedError):
                 engine.generate(request, stopped := Recorder(beat, raising(InterruptedError)))
-            assert len(stopped.states) == (0 if beat == 2 else 6)
+            assert len(stopped.states) == (0 if beat <= 5 else 6)
         resumed = engine.generate(request, resume=whole.states[4])
         assert torch.equal(resumed.latents, video.latents) and np.array_equal(resumed.frames, video.frames)
         assert [load["tokens"] for load in resumed.stats["expert_loads"]] == [
             load["tokens"] for load in expected.stats["expert_loads"]
         ]
+        assert np.array_equal(engine.generate(request, resume=whole.states[-1]).frames, video.frames)  # in its decode
         assert followers() == [follower]
 
         with pytest.raises(GenerationError, match="rank 1 was killed by signal 9"):
             engine.generate(request, Recorder(9, follower.kill))
+        assert torch.equal(engine.generate(request).latents, video.latents)
+        with monkeypatch.context() as patch, pytest.raises(InterruptedError):  # a CPU does not finish a long step first
+            patch.setattr(sharing, "HOLD_SECONDS", -1)
+            engine.generate(request, stopped := Recorder(5, raising(InterruptedError)))
+        assert stopped.beats == 5 or GPUS > 1
         assert torch.equal(engine.generate(request).latents, video.latents)
         monkeypatch.setattr(crew, "SILENT_SECONDS", 2)
         with pytest.raises(GenerationError, match="rank 1 was silent"):
@@ -210,7 +216,7 @@ def test_each_expert_has_one_rank_and_the_ranks_finish_together(seed):
     [
         (False, 5, ["one device", "guidance", "sequence", "guidance × sequence"]),
         (False, 1, ["one device", "sequence", "sequence", "sequence"]),
-        (True, 5, ["one device", "experts", "experts", "guidance × experts"]),
+        (True, 5, ["one device", "guidance", "sequence", "guidance × sequence"]),
     ],
 )
 def test_auto_picks_from_the_model_and_the_devices(tmp_path, sparse, guidance, modes):
@@ -218,3 +224,13 @@ def test_auto_picks_from_the_model_and_the_devices(tmp_path, sparse, guidance, m
     folder, card = write_configuration(tmp_path, [WAN_14B | moe], {}), {"defaults": {"guidance_scale": guidance}}
     options = [EngineOptions(model=folder, model_card=card, devices=["cuda"] * count) for count in (1, 2, 3, 4)]
     assert [str(Parallel.choose(each, Checkpoint.open(each))) for each in options] == modes
+
+
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_auto_gives_lingbot_the_mode_that_exchanges_least(tmp_path, count):
+    checkpoint = Checkpoint.open(EngineOptions(model=write_lingbot_configuration(tmp_path, LINGBOT_30B)))
+    sent = {}
+    for mode in ("auto", "experts", "sequence", "guidance"):
+        parallel = Parallel.choose(EngineOptions(devices=["cuda"] * count, parallel=mode), checkpoint)
+        sent[mode] = sum(step_traffic(checkpoint.transformers["transformer"], parallel, [48_872] * 2, 2).values())
+    assert sent["auto"] == min(sent.values()) < sent["experts"] / 2

@@ -7,7 +7,7 @@ import torch
 
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
-from splitreel.placement import loading
+from splitreel.placement import banks, loading
 from splitreel.placement.planner import SHARES, Planner
 from splitreel.placement.target import Target
 
@@ -24,6 +24,9 @@ class SimulatedDevice:
 
     def wait(self, ticket):
         self.computation.append(lambda: ticket["state"] == "done")
+
+    def keep_only(self, moves):
+        pass
 
     def take_stalled_seconds(self):
         return 0.0
@@ -63,6 +66,7 @@ def run_jobs(folder, seed, monkeypatch, device_class=SimulatedDevice):
     checkpoint = Checkpoint.open(options)
     planner = Planner(checkpoint, "cpu", "float32", None)
     monkeypatch.setattr(loading, "CpuTransport", lambda: device)
+    monkeypatch.setattr(banks.Weight, "usable_as_stored", False)
     resident, networks = (loading.load_networks(checkpoint, Target.choose(options), planner) for _ in range(2))
     resident.cache.arrange(planner.layout(2 * SHARES, 1))
 
@@ -80,7 +84,7 @@ def run_jobs(folder, seed, monkeypatch, device_class=SimulatedDevice):
         if job % 3 == 0:
             networks.cache.arrange(layout := planner.layout(draw.randrange(SHARES), draw.choice([1, 2])))
             memory = {}
-        passes, steps = draw.randint(1, 2), {name: draw.randint(1, 2) for name in networks.transformers}
+        passes, steps = draw.randint(0, 1), {name: draw.randint(1, 2) for name in networks.transformers}
         if draw.random() < 0.5:
             del steps["transformer"]  # as for a job that resumes late
         order = [unit for unit in planner.units if unit.component == "text_encoder"] * passes

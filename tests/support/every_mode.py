@@ -30,7 +30,7 @@ for number, case in enumerate(json.loads((folder / "cases.json").read_text())):
     with target.current():
         ranks = Ranks(target.device, Parallel.choose(options, checkpoint), rank, store)
         pipeline, request = Pipeline(options, checkpoint, target, ranks, request), checkpoint.card.resolve(request)
-        course = pipeline.begin(request, pipeline.planner.plan(request), None, 0)
+        course = pipeline.begin(request, pipeline.planner.plan(request), None, False)
         texts = [torch.tensor(text, device=target.device) for text in case["texts"]]
         before = ranks.bytes_sent
         state = pipeline.denoise(course, texts, Observer())

@@ -4,10 +4,13 @@ import json
 import logging
 import math
 import mmap
+import os
 import tempfile
 import warnings
+import weakref
 from collections import defaultdict
 from functools import cached_property
+from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 import torch
@@ -27,6 +30,7 @@ Form = Literal["plain", "fp8", "scales"]
 EVERY_ROW = slice(None)
 QUANTIZED_AT_ONCE = 2**22  # numbers
 ALIGNMENT = 64  # bytes
+READ_AHEAD_BYTES = 2**19  # Linux cuts a larger request down to about this
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -35,6 +39,22 @@ class Entry(NamedTuple):
     offset: int
     dtype: str
     shape: list[int]
+
+
+class WatchedFile:
+    """Notices writes to an open file. One that is replaced or deleted keeps its old content while it is open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._opened = os.fstat(self.descriptor)
+
+    @property
+    def overwritten(self) -> bool:
+        then, now = self._opened, os.fstat(self.descriptor)
+        # A copy may restore the modification time. It cannot restore the change time, which a new link also moves.
+        changed = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink
+        return changed or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
 
 def _tensor_in(pages: mmap.mmap, offset: int, dtype: torch.dtype, shape: list[int]) -> Tensor:
@@ -50,10 +70,12 @@ class WeightSource:
         files = checkpoint.weight_files(component)
         self.folder = files[0].parent
         self._entries: dict[str, Entry] = {}
+        self._files: list[WatchedFile] = []
         for path in files:
             try:
-                with safe_open(path, framework="numpy"), path.open("rb") as file:  # the first checks the header
-                    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._files.append(file := WatchedFile(path))
+                with safe_open(path, framework="numpy"):  # which checks the header
+                    pages = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"cannot read {path}: {error}") from error
             data = 8 + int.from_bytes(pages[:8], "little")
@@ -64,11 +86,30 @@ class WeightSource:
         self._made: dict[str, Tensor] = {}  # this and the next are of the one run of rows that a rank reads
         self._scales: dict[str, Tensor] = {}
         for lora in (lora for lora in checkpoint.loras if lora.transformer == component):
+            self._files.append(WatchedFile(lora.path))
             for key, change in read_lora(lora, {key: entry.shape for key, entry in self._entries.items()}):
                 self._changes[key].append(change)
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
+
+    def check_unchanged(self) -> None:
+        """Weights are read from the files for as long as the model is loaded, so a write would change the video."""
+        for file in self._files:
+            if file.overwritten:
+                raise CheckpointError(f"{file.path} has changed since the model was loaded: load it again")
+
+    def holds_as(self, key: str, dtype: torch.dtype) -> bool:
+        """Whether the tensor can be used in place: it has this dtype, is aligned for it, and no LoRA changes it."""
+        entry = self._entries[key]
+        return FLOAT_TYPES[entry.dtype] == dtype and entry.offset % dtype.itemsize == 0 and key not in self._changes
+
+    def read_ahead(self, key: str) -> None:
+        """Starts to read the tensor from the disk. Page faults alone would read it in small pieces, one at a time."""
+        pages, offset, dtype, shape = self._entries[key]
+        end = offset + math.prod(shape) * FLOAT_TYPES[dtype].itemsize
+        for start in range(offset - offset % mmap.PAGESIZE, end, READ_AHEAD_BYTES):
+            pages.madvise(mmap.MADV_WILLNEED, start, min(READ_AHEAD_BYTES, end - start))
 
     def view(self, key: str) -> Tensor:
         """The tensor where it lies in the file. It must not be written to."""

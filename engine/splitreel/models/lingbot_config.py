@@ -124,10 +124,10 @@ class QwenConfig(TextEncoderConfig):
         return self.text_config.num_hidden_layers
 
     def build(self) -> "nn.Module":
-        from splitreel.models.qwen import LanguageHalf
+        from splitreel.models.qwen import QwenEncoder
 
         settings: dict[str, Any] = self.text_config.model_dump()
-        return LanguageHalf(settings)
+        return QwenEncoder(settings)
 
     def clean(self, prompt: str) -> str:
         return prompt.removeprefix("\ufeff")
@@ -145,4 +145,4 @@ class QwenConfig(TextEncoderConfig):
     def activation_bytes(self, tokens: int, size: int) -> int:
         text = self.text_config
         widest = max(3 * text.intermediate_size * size, text.num_attention_heads * text.head_dim * (4 * size + 8))
-        return tokens * (widest + 5 * text.hidden_size * size)
+        return tokens * (widest + 8 * text.hidden_size * size)

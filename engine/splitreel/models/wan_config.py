@@ -1,6 +1,6 @@
 """Wan's transformer and umT5, as their configurations tell them."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -74,13 +74,20 @@ class Umt5Config(TextEncoderConfig):
     CLASSES = ("umt5",)
     TOKENIZER, MAX_TOKENS = "tokenizer", TEXT_TOKENS
     BLOCKS, VOCABULARY = "encoder.block", "shared.weight"
+    vocab_size: PositiveInt = 250112
     d_model: PositiveInt = 512
     d_kv: PositiveInt = 64
     d_ff: PositiveInt = 1024
     num_heads: PositiveInt = 6
     num_layers: Depth = 8
     relative_attention_num_buckets: PositiveInt = 32
-    feed_forward_proj: str = "gated-gelu"
+    relative_attention_max_distance: PositiveInt = 128
+    layer_norm_epsilon: PositiveFloat = 1e-6
+    feed_forward_proj: Literal["gated-gelu", "gated-silu", "gated-relu", "gelu", "silu", "relu"] = "gated-gelu"
+
+    @property
+    def gated(self) -> bool:
+        return self.feed_forward_proj.startswith("gated")
 
     @property
     def width(self) -> int:
@@ -91,10 +98,9 @@ class Umt5Config(TextEncoderConfig):
         return self.num_layers
 
     def build(self) -> "nn.Module":
-        from transformers import UMT5Config, UMT5EncoderModel
+        from splitreel.models.umt5 import Umt5Encoder
 
-        model: nn.Module = UMT5EncoderModel(UMT5Config.from_dict(self.model_dump() | {"tie_word_embeddings": True}))
-        return model
+        return Umt5Encoder(self)
 
     def clean(self, prompt: str) -> str:
         return clean_prompt(prompt)
@@ -103,9 +109,11 @@ class Umt5Config(TextEncoderConfig):
         return TEXT_TOKENS
 
     def block_numbers(self) -> int:
-        matrices = 4 * self.num_heads * self.d_kv + (2 + self.feed_forward_proj.startswith("gated")) * self.d_ff
+        matrices = 4 * self.num_heads * self.d_kv + (2 + self.gated) * self.d_ff
         return (matrices + 2) * self.d_model + self.relative_attention_num_buckets * self.num_heads
 
     def activation_bytes(self, tokens: int, size: int) -> int:
-        logits = self.num_heads * tokens * (3 * size + 4)  # the last are float32
-        return tokens * (max(logits, 5 * self.d_ff * size) + 6 * self.d_model * size)
+        """For two prompts. Attention is in float32, and a CPU may hold one matrix widened to it."""
+        logits, hidden = 8 * self.num_heads * tokens, 2 * 4 * self.d_ff * size
+        widened = 4 * self.d_ff * self.d_model if size < 4 else 0
+        return widened + tokens * (max(logits, hidden) + 2 * self.d_model * (8 + 5 * size) + 2 * 8 * tokens)

@@ -27,6 +27,11 @@ class Weight(NamedTuple):
     rows: slice = EVERY_ROW  # the experts that this rank holds
     form: Form = "plain"
 
+    @property
+    def usable_as_stored(self) -> bool:
+        """Whether the file holds exactly the numbers that the parameter needs."""
+        return len(self.keys) == 1 and self.source.holds_as(self.keys[0], self.template.dtype) and self.form == "plain"
+
     def allocate(self, device: torch.device) -> Tensor:
         return torch.empty_like(self.template, device=device)
 
@@ -37,6 +42,7 @@ class Weight(NamedTuple):
     def read_into(self, place: Tensor, streamed_too: bool = False) -> Tensor:
         """Fills `place`, which may have room for only the first few experts. What is costly is kept if streamed."""
         for move in self.moves(place):
+            self.source.read_ahead(move.key)
             move.place.copy_((move.mapped() if streamed_too else move.read())[: len(move.place)])
         for key in self.keys:
             self.source.let_go(key)
@@ -85,6 +91,30 @@ class Bank:
     def bind(self, seat: Seat) -> None:
         for weight, place in zip(self._weights[seat.unit], self._buffers[seat.buffer], strict=True):
             weight.bind(place)
+
+
+class MappedBank(Bank):
+    """Units that a CPU uses where they lie in the mapped file. Streaming one only asks Linux to read it ahead.
+
+    They are never copied, whatever the budget: BLAS may round differently at another alignment.
+    """
+
+    def __init__(self, weights: dict[Unit, list[Weight]]) -> None:
+        super().__init__(weights, torch.device("meta"))
+
+    def missing_bytes(self, layout: Layout) -> int:
+        return 0
+
+    def allocate(self, layout: Layout, loaded: Callable[[int], object]) -> None:
+        for weights in self._weights.values():
+            for weight in weights:
+                weight.bind(weight.source.read(weight.keys[0], weight.rows))
+
+    def moves(self, seat: Seat) -> list[Move]:
+        return [move for weight in self._weights[seat.unit] for move in weight.moves(weight.template)]
+
+    def bind(self, seat: Seat) -> None:
+        """The modules point at the file already."""
 
 
 class ExpertBank(Bank):

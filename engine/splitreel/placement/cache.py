@@ -40,6 +40,8 @@ class WeightCache:
         with loading_progress(sum(bank.missing_bytes(layout) for bank in self._banks.values())) as loaded:
             for bank in self._banks.values():
                 bank.allocate(layout, loaded)
+        streamed = (Seat(unit, 0) for unit in layout.resident if layout.streamed(unit))
+        self._transport.keep_only([move for seat in streamed for move in self._banks[seat.unit.kind].moves(seat)])
         self.layout = layout
 
     def settle(self) -> None:
@@ -54,20 +56,20 @@ class WeightCache:
         for bank in self._banks.values():
             bank.release(empty)
 
-    def _order(self, text_passes: int, steps: dict[str, int]) -> list[Call]:
+    def _order(self, encodes: bool, steps: dict[str, int]) -> list[Call]:
         def calls(component: str, every_step: bool) -> list[Call]:
             return [call for call in self._calls if (call[0].component, call[0].every_step) == (component, every_step)]
 
-        order = calls("text_encoder", False) * text_passes
+        order = calls("text_encoder", False) if encodes else []
         for name, count in steps.items():
             order += calls(name, False) + calls(name, True) * count
         return order
 
-    def expect(self, text_passes: int, steps: dict[str, int]) -> None:
+    def expect(self, encodes: bool, steps: dict[str, int]) -> None:
         """Starts on the first copies for a job that runs the text encoder, and then each transformer, so many times."""
-        order = self._order(text_passes, steps)
+        order = self._order(encodes, steps)
         self._turns = None
-        if self.layout.streams:
+        if self.layout.streams and order:  # a follower has nothing to fetch for a job that resumes in its decode
             turns = schedule([list(filter(self.layout.streamed, call)) for call in order], self.layout.depth)
             first = next(turns)
             self._fill(first.fill)
@@ -85,9 +87,9 @@ class WeightCache:
             self._await((seat.unit.kind, seat.buffer))
             self._banks[seat.unit.kind].bind(seat)
 
-    def use(self, text_passes: int, steps: dict[str, int]) -> CacheUse:
+    def use(self, encodes: bool, steps: dict[str, int]) -> CacheUse:
         """Of a job that has run so many. The stalls are those since the last call."""
-        layout, uses = self.layout, Counter(itertools.chain.from_iterable(self._order(text_passes, steps))).items()
+        layout, uses = self.layout, Counter(itertools.chain.from_iterable(self._order(encodes, steps))).items()
         return CacheUse(
             hits=sum(times * layout.resident[unit] for unit, times in uses),
             misses=sum(times * layout.streamed(unit) for unit, times in uses),

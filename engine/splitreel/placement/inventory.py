@@ -73,12 +73,6 @@ def transformer_units(
     return sorted(units, key=lambda unit: unit.every_step)
 
 
-def expert_share(config: TransformerConfig) -> float:
-    """Of the blocks' weights, the share that is routed experts."""
-    sizes = [(bool(unit.experts), unit.items * unit.item_bytes) for unit in transformer_units("", config, 1)]
-    return sum(size for routed, size in sizes if routed) / sum(size for _, size in sizes)
-
-
 def transformer_fixed_bytes(config: TransformerConfig, size: int) -> int:
     """What never leaves the device: the embedders and the head, and each block's small float32 tensors."""
     (rounded, exact), moe = config.fixed_numbers(), config.moe

@@ -17,7 +17,7 @@ from splitreel.models.layers import Transformer
 from splitreel.models.text import TextEncoder
 from splitreel.models.vae import VaeDecoder
 from splitreel.moe.layer import ExpertGroup
-from splitreel.placement.banks import Bank, ExpertBank, Weight
+from splitreel.placement.banks import Bank, ExpertBank, MappedBank, Weight
 from splitreel.placement.cache import WeightCache
 from splitreel.placement.fp8 import round_to_fp8
 from splitreel.placement.fusion import fuse_projections
@@ -25,6 +25,7 @@ from splitreel.placement.inventory import Unit
 from splitreel.placement.planner import Planner
 from splitreel.placement.target import Target
 from splitreel.placement.transport import CpuTransport, CudaTransport
+from splitreel_kernels.twins import TORCH
 
 M = TypeVar("M", bound=nn.Module)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -36,6 +37,7 @@ class Networks:
     transformers: dict[str, Transformer]
     vae: VaeDecoder
     cache: WeightCache
+    sources: list[WeightSource]
 
     @property
     def text(self) -> TextEncoder:
@@ -47,9 +49,10 @@ def load_networks(checkpoint: Checkpoint, target: Target, planner: Planner) -> N
     """Loads what is always resident. The units' weights stay in their files until the cache is arranged."""
     components = nn.ModuleDict()
     weights: dict[str, Weight] = {}
+    sources: list[WeightSource] = []
 
     def build(component: str, make: Callable[[], M]) -> M:
-        source = WeightSource(checkpoint, component)
+        sources.append(source := WeightSource(checkpoint, component))
         try:
             with torch.device("meta"):
                 components[component] = module = make().eval()
@@ -77,12 +80,14 @@ def load_networks(checkpoint: Checkpoint, target: Target, planner: Planner) -> N
     cache = _attach_cache(components, planner.units, weights, target.device)
     for weight in weights.values():
         weight.bind(weight.read_into(weight.allocate(target.device)))
-    return Networks(text, transformers, vae, cache)
+    return Networks(text, transformers, vae, cache, sources)
 
 
 def _weights_of(module: nn.Module, source: WeightSource, target: Target) -> dict[str, Weight]:
     """Fuses the module, and says how each of its parameters is made: read, concatenated and cast."""
-    fused, float32 = fuse_projections(module), set(getattr(module, "FLOAT32", ()))
+    # With torch's kernels on a CPU, fusing saves no time, and would copy weights that can stay in their file.
+    fused = {} if target.device.type == "cpu" and target.kernels is TORCH else fuse_projections(module)
+    float32 = set(getattr(module, "FLOAT32", ()))
     weights = {}
     for parameter, keys in tied_keys(module):
         path, _, name = keys[0].rpartition(".")
@@ -117,7 +122,12 @@ def _attach_cache(
     banks: dict[str, Bank] = {}
     for kind, members in kinds.items():
         groups = {unit: components.get_submodule(unit.parts[0].rpartition(".")[0]) for unit in members if unit.experts}
-        banks[kind] = ExpertBank(members, groups, device) if groups else Bank(members, device)
+        if device.type == "cpu" and all(weight.usable_as_stored for some in members.values() for weight in some):
+            banks[kind] = MappedBank(members)
+            for unit, group in groups.items():
+                group.slots = torch.arange(unit.experts, dtype=torch.int32)
+        else:
+            banks[kind] = ExpertBank(members, groups, device) if groups else Bank(members, device)
 
     calls = [tuple(call) for _, call in itertools.groupby(units, lambda unit: unit.module)]
     cache = WeightCache(banks, calls, CudaTransport(device) if device.type == "cuda" else CpuTransport())

@@ -20,6 +20,7 @@ USABLE = 0.9  # of a budget; the rest is for the allocator's gaps and the librar
 DEPTHS = (2, 1)
 SHARES = 1024  # steps in which a resident share is tried
 MIN_STRIP_ROWS = 8  # latent rows
+LARGE_ENCODER_BYTES = 2**30
 
 
 class Layout(NamedTuple):
@@ -81,6 +82,8 @@ class Planner:
         for name, config in configs.items():
             self.units += inventory.transformer_units(name, config, size, self.held.get(name), checkpoint.fp8)
             self.fixed_bytes += inventory.transformer_fixed_bytes(config, size)
+        # A CPU reads a large text encoder from its file for each job. Keeping a copy would save little time.
+        self._keeps_encoder = self.numbers.cuda or text.depth * text.block_numbers() * size < LARGE_ENCODER_BYTES
         self._kinds = Layout(dict.fromkeys(self.units, 0), 0).by_kind()
 
     @classmethod
@@ -123,6 +126,8 @@ class Planner:
         resident = {}
         for units in self._kinds.values():
             share = min(level, SHARES) if units[0].every_step else max(level - SHARES, 0)
+            if units[0].component == "text_encoder" and not self._keeps_encoder:
+                share = 0
             count, kept = len(units), share * len(units) // SHARES
             for index, unit in enumerate(units):
                 if count - (0 if unit.experts else kept) <= depth:  # their slots would take as much

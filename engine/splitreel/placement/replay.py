@@ -1,8 +1,11 @@
 """A step as one CUDA graph, for work so small that launching its kernels takes longer than running them."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,6 +18,22 @@ MOST_WORK = 10**10  # rows · width² of a layer: under half a millisecond on an
 
 
 _recording_stream = functools.cache(torch.cuda.Stream)  # torch's own is on whichever device recorded first
+
+
+_recording = threading.Lock()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector could destroy an old graph or unpin memory, and CUDA allows neither during a capture."""
+    with _recording:  # so that one engine's capture does not turn the collector on during another's
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class Replayed:
@@ -40,6 +59,6 @@ class Replayed:
     def _record(self, run: Runtime) -> torch.cuda.CUDAGraph:
         """Thread-local, since another thread may be copying a state to the host."""
         graph, stream = torch.cuda.CUDAGraph(), _recording_stream(self._inputs[0].device)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _without_garbage_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self._velocity = self._step(self._inputs[0], self._inputs[1], run, lambda: None)
         return graph

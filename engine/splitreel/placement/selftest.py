@@ -12,6 +12,7 @@ from splitreel.errors import OptionError
 from splitreel.models.config import TransformerConfig
 from splitreel.models.encodings import grid_positions
 from splitreel.models.runtime import Runtime, Tokens
+from splitreel.placement.inventory import block_parts
 from splitreel.placement.loading import Networks
 from splitreel.placement.ranks.experts import run_spread
 from splitreel.placement.ranks.team import Team
@@ -19,7 +20,7 @@ from splitreel.placement.target import Target
 from splitreel.sampling.denoise import predict
 from splitreel.sampling.presets import DENSITY
 from splitreel.sampling.sparsity import SparseAttention
-from splitreel_kernels.check import checked
+from splitreel_kernels.check import check_fp8_linear, checked
 
 GRID = (2, 5, 7)  # tokens in time, height and width: two branches of these fill one tile and part of a second
 
@@ -28,7 +29,7 @@ def check_kernels(networks: Networks, target: Target, spread: bool) -> None:
     """With `spread`, experts get their tokens laid out as from another rank."""
     run, draw = Runtime(checked(target.kernels)), partial(torch.randn, generator=torch.Generator().manual_seed(0))
     run = replace(run, spread_experts=partial(run_spread, Team(target.device)) if spread else None)
-    networks.cache.expect(int(networks.encoder is not None), dict.fromkeys(networks.transformers, 1))
+    networks.cache.expect(networks.encoder is not None, dict.fromkeys(networks.transformers, 1))
     try:
         if networks.encoder is not None:  # so that whatever of it is streamed is pinned now
             networks.encoder.encode("a fox runs through snow")
@@ -46,6 +47,19 @@ def check_kernels(networks: Networks, target: Target, spread: bool) -> None:
     except Exception as error:  # a mismatch, or one of the many ways in which Triton fails to build a kernel
         cause = " ".join(str(error).split())[-400:]
         raise OptionError(f"the GPU kernels failed their check ({cause}): start with --kernels torch") from error
+
+
+def check_fp8(configs: list[TransformerConfig], target: Target) -> None:
+    """Checks the library's FP8 matmul at the shape of each dense matrix, on the stream that jobs will use."""
+    parts = [pair for config in configs for layer in range(config.num_layers) for pair in block_parts(config, layer)]
+    try:
+        for shape in {shape for part, group in parts if group is None for shape in part.matrices}:
+            check_fp8_linear(*shape, target.dtype, target.device)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[-400:]
+        raise OptionError(f"FP8 failed its check ({cause}): upgrade torch, or start without --quantize") from error
 
 
 def _check_long_attention(config: TransformerConfig, run: Runtime, target: Target) -> None:

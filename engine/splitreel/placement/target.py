@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,9 @@ from splitreel.placement.memory import host_available, private_peak
 from splitreel_kernels.attention import pick_attention
 from splitreel_kernels.interface import Kernels
 from splitreel_kernels.twins import TORCH
+
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
+OLDEST_DRIVERS = {"12": "525", "13": "580"}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,12 @@ class Target:
         if len(devices) > 1:
             threads = threads or max(1, torch.get_num_threads() // len(devices))
         cuda = device.type == "cuda"
+        capability = _start_cuda(device) if cuda else (0, 0)
         dtype = options.dtype_on(device.type)
         triton = cuda if options.kernels == "auto" else options.kernels == "triton"
-        if dtype == "bfloat16" and cuda and torch.cuda.get_device_capability(device)[0] < 8:
+        if dtype == "bfloat16" and cuda and capability < (8, 0):
             raise OptionError(f"{torch.cuda.get_device_name(device)} has no bfloat16: use --dtype float32")
-        if options.quantize and cuda and (torch.cuda.get_device_capability(device) < (8, 9) or dtype != "bfloat16"):
+        if options.quantize and cuda and (capability < (8, 9) or dtype != "bfloat16"):
             has = f"{torch.cuda.get_device_name(device)} in {dtype}"
             raise OptionError(f"--quantize fp8 needs bfloat16 and an Ada, Hopper or later GPU, and this is {has}")
         return cls(device, devices, getattr(torch, dtype), _load_triton(device) if triton else TORCH, threads)
@@ -63,6 +68,8 @@ class Target:
         with contextlib.ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
+                # Before torch 2.12, the FP8 matmul on Ada runs on the default stream, whichever one is current.
+                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
             if self.threads is not None:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.threads)
@@ -96,13 +103,30 @@ class Target:
 
 
 def _choose_device(name: str, rank: int) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not gpus):
+    if not gpus and torch.version.cuda and NVIDIA_DEVICE.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        _start_cuda(torch.device("cuda", 0))  # there is a GPU that torch does not count, and this says why
+    if name == "auto" and not gpus:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or rank)
     if index >= gpus:
         raise OptionError(f"there is no device cuda:{index}: torch {torch.__version__} sees {gpus} GPUs")
     return torch.device("cuda", index)
+
+
+def _start_cuda(device: torch.device) -> tuple[int, int]:
+    """Returns the GPU's compute capability. torch can count GPUs that its driver is too old to run."""
+    try:
+        return torch.cuda.get_device_capability(device)
+    except RuntimeError as error:
+        cause, built_for = str(error).partition(". ")[0].strip(), torch.version.cuda or "13"
+        needed = OLDEST_DRIVERS.get(built_for.partition(".")[0], "a newer one")
+        raise OptionError(
+            f"cannot use {device} ({cause}). This torch is built for CUDA {built_for}, which needs NVIDIA driver "
+            f"{needed} or later: update the driver, install a torch for an older CUDA, or give --devices cpu"
+        ) from error
 
 
 def _load_triton(device: torch.device) -> Kernels:

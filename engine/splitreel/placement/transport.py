@@ -1,5 +1,7 @@
 """Moving bytes to the device while it computes. Nothing here decides what moves."""
 
+import contextlib
+import logging
 import mmap
 import time
 import weakref
@@ -13,17 +15,24 @@ from torch import Tensor
 from splitreel.checkpoints.weights import Form, WeightSource
 from splitreel.placement.memory import host_available
 
+log = logging.getLogger(__name__)
+
 BOUNCE_BYTES = 2**26
 HOST_SPARE_BYTES = 2**32  # left unpinned, for frames, ffmpeg and the page cache
 
 
 class Move(NamedTuple):
-    place: Tensor  # on the device, contiguous
+    place: Tensor  # on the device and contiguous, or on the meta device for a weight that is used in its file
     source: WeightSource
     key: str
     rows: slice  # that this rank has of the key's tensor
     form: Form
     first: int  # `place` takes those from this one on
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for all moves of the same bytes."""
+        return self.source, self.key, self.form, self.first
 
     def read(self) -> Tensor:
         """All of this rank's rows, to be copied once."""
@@ -40,6 +49,9 @@ class Transport(Protocol):
 
     def wait(self, ticket: Any) -> None:
         """Computation issued from now on begins only after the ticket's copies."""
+
+    def keep_only(self, moves: list[Move]) -> None:
+        """Frees what the host holds for any move but these. Every ticket has been waited for."""
 
     def take_stalled_seconds(self) -> float:
         """How long computation has waited since the last call."""
@@ -61,7 +73,13 @@ class CpuTransport:
     @torch.inference_mode()  # the slots may have been made in that mode, which this thread does not inherit
     def _copy(self, moves: list[Move]) -> Any:
         for move in moves:
-            move.place.copy_(move.mapped())
+            move.source.read_ahead(move.key)
+        for move in moves:
+            if not move.place.is_meta:
+                move.place.copy_(move.mapped())
+
+    def keep_only(self, moves: list[Move]) -> None:
+        """A CPU holds nothing besides its slots."""
 
     def wait(self, ticket: Future[Any]) -> None:
         began = time.perf_counter()
@@ -79,14 +97,16 @@ class CpuTransport:
 class CudaTransport:
     """Copies run on a side stream, ordered against the computation by events alone.
 
-    A weight is cast once, into pinned host memory. Once the host has no room for that, the others stay in the
-    mapped file and pass through two small pinned buffers; a thread does that, so that no launch waits for it.
+    A streamed weight is cast once, into pinned host memory. If the host has no room for that or the driver refuses
+    it, the others stay in the mapped file and pass through two small pinned buffers. A thread does that, so that no
+    launch waits for it.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
         self._pinned: dict[Hashable, Tensor | None] = {}
+        self._may_pin = True
         self._bounce: list[tuple[Tensor, torch.cuda.Event]] = []
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
@@ -99,22 +119,32 @@ class CudaTransport:
         with torch.cuda.stream(self._stream):
             for move in moves:
                 if (pinned := self._pin(move)) is not None:
-                    move.place.copy_(pinned[move.first :], non_blocking=True)
+                    move.place.copy_(pinned, non_blocking=True)
                 else:
                     self._copy_through_bounce(move.place, move.mapped())
         return self._stream.record_event()
 
     def _pin(self, move: Move) -> Tensor | None:
-        if (key := (move.source, move.key, move.form)) not in self._pinned:
-            size, pinned = (move.first + len(move.place)) * move.place[0].nbytes, None
-            if host_available() - size > HOST_SPARE_BYTES:
-                values = move.read()
-                pinned = pinned_bytes(size).view(move.place.dtype).view(values.shape).copy_(values)
-            self._pinned[key] = pinned
-        return self._pinned[key]
+        if move.identity not in self._pinned:
+            size, pinned = move.place.nbytes, None
+            if self._may_pin and host_available() - size > HOST_SPARE_BYTES:
+                try:
+                    pinned = pinned_bytes(size).view(move.place.dtype).view(move.place.shape)
+                    pinned.copy_(move.read()[move.first :])
+                except PinningRefused as error:
+                    self._may_pin = False
+                    log.warning("%s, so the other streamed weights pass through two small buffers", error)
+            self._pinned[move.identity] = pinned
+        return self._pinned[move.identity]
+
+    def keep_only(self, moves: list[Move]) -> None:
+        self._stream.synchronize()  # a copy may still be reading what is freed here
+        wanted = {move.identity for move in moves}
+        self._pinned = {key: pinned for key, pinned in self._pinned.items() if key in wanted}
 
     def _copy_through_bounce(self, place: Tensor, stored: Tensor) -> None:
-        self._bounce = self._bounce or [(pinned_bytes(BOUNCE_BYTES), torch.cuda.Event()) for _ in range(2)]
+        while len(self._bounce) < 2:  # from CUDA's own allocator, which works where registering is refused
+            self._bounce.append((torch.empty(BOUNCE_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()))
         count = BOUNCE_BYTES // place.element_size()
         for piece, source in zip(place.view(-1).split(count), stored.view(-1).split(count), strict=True):
             self._bounce.reverse()
@@ -140,12 +170,20 @@ class CudaTransport:
         self._pinned, self._bounce = {}, []
 
 
+class PinningRefused(RuntimeError):
+    pass
+
+
 def pinned_bytes(size: int) -> Tensor:
     """Exactly this much: torch's own pinned allocator rounds up to a power of two."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # whole pages, so that no two registrations overlap
     memory, runtime = torch.frombuffer(pages, dtype=torch.uint8), torch.cuda.cudart()
     address = memory.data_ptr()
-    torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
+    if status := int(runtime.cudaHostRegister(address, size, 0)):
+        # CUDA would blame the error on this thread's next kernel, and torch has no call that clears it.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+        raise PinningRefused(f"the driver refused to pin host memory (CUDA error {status})")
     # The callback holds the pages, so that they are unregistered before they are unmapped.
     weakref.finalize(memory.untyped_storage(), lambda _pages: runtime.cudaHostUnregister(address), pages).atexit = False
     return memory

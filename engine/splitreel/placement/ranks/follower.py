@@ -38,6 +38,8 @@ def load(start: Start, answer: Callable[[Answer], None]) -> "Pipeline":
     from splitreel.placement.target import Target
 
     options, checkpoint = start.options, Checkpoint.open(start.options)
+    if checkpoint.fingerprint != start.fingerprint:
+        raise OptionError("the model's files have changed since the first rank loaded them: load the model again")
     target = Target.choose(options, start.rank, start.threads)
     target.cap_memory(options.memory_budget)
     try:
@@ -62,7 +64,7 @@ def take_part(pipeline: "Pipeline", job: Job, texts: bytes, state: bytes) -> Cos
     target, plan = pipeline.target, pipeline.planner.plan(job.request)
     with target.current(), pipeline.measure(plan) as cost, contextlib.suppress(CalledOff):
         with out_of_memory_in("denoise", target):
-            course = pipeline.begin(job.request, plan, ResumeState.from_bytes(state, target.device), text_passes=0)
+            course = pipeline.begin(job.request, plan, ResumeState.from_bytes(state, target.device), encodes=False)
             branches = [text.to(target.device, copy=True) for _, text in sorted(safetensors.torch.load(texts).items())]
             latents = pipeline.denoise(course, branches, Observer()).latents
         with out_of_memory_in("decode", target):

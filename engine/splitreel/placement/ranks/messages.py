@@ -9,6 +9,7 @@ from splitreel.stats import CacheUse
 class Start(Frozen):
     options: EngineOptions
     expected: VideoRequest | None
+    fingerprint: str  # of the model that the leader holds
     rank: int
     port: int  # of the leader's store
     threads: int

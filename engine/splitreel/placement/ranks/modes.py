@@ -8,7 +8,6 @@ from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.errors import OptionError
 from splitreel.moe.config import MoEConfig
 from splitreel.options import EngineOptions
-from splitreel.placement import inventory
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,18 @@ class Parallel:
 
     @classmethod
     def choose(cls, options: EngineOptions, checkpoint: Checkpoint) -> "Parallel":
-        """The budget has no say, since the choice changes rounding."""
+        """`auto` takes the mode that exchanges the fewest bytes among those that share the work evenly.
+
+        That is never `experts`, which adds its own exchange to that of `sequence`. It saves only streaming, which a
+        video's computation hides. The budget has no say, since the choice changes rounding.
+        """
         ranks, mode = len(options.devices), options.parallel
         if mode == "experts" and not checkpoint.card.abilities.routed_experts:
             raise OptionError("--parallel experts needs routed experts, and this model has none: use sequence or auto")
         if ranks == 1 or mode != "auto":
             return cls(ranks, halves=ranks > 1 and mode == "guidance", spread=ranks > 1 and mode == "experts")
-        spread = any(inventory.expert_share(config) > 0.5 for config in checkpoint.transformers.values())
         guided = (checkpoint.card.defaults.guidance_scale or 0) > 1
-        return cls(ranks, halves=guided and ranks % 2 == 0 and not (spread and ranks == 2), spread=spread)
+        return cls(ranks, halves=guided and ranks % 2 == 0)
 
     def half(self, rank: int) -> range:
         """Of an odd number, the leader is in the smaller half, which has no long wait for the other."""

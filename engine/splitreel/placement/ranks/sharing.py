@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -17,6 +18,8 @@ from splitreel.placement.ranks.modes import Parallel
 from splitreel.placement.ranks.rows import SharedRows
 from splitreel.placement.ranks.team import Team, connect
 from splitreel.placement.ranks.tokens import SharedTokens
+
+HOLD_SECONDS = 3
 
 
 class CalledOff(Exception):
@@ -43,6 +46,7 @@ class Ranks:
         self._teams = {self.everyone, self._half}
         self._aborted = False
         self._held: list[Exception] = []
+        self._held_since = 0.0
         self.in_step = True
 
     @property
@@ -99,13 +103,19 @@ class Ranks:
                 raise CalledOff
 
     def deferring(self, heartbeat: Callable[[], None]) -> Callable[[], None]:
-        """A heartbeat for use in a stretch. What it raises is held until the stretch's end."""
+        """A heartbeat for use in a stretch. What it raises is held until the stretch's end, so the ranks stay in step.
+
+        A CPU's step can take minutes, so there it is held only briefly. Raising it then ends the other ranks.
+        """
 
         def beat() -> None:
             try:
                 heartbeat()
             except Exception as error:
-                self._held[:] = self._held or [error]
+                if not self._held:
+                    self._held, self._held_since = [error], time.monotonic()
+            if self._held and self.everyone.device.type == "cpu" and time.monotonic() - self._held_since > HOLD_SECONDS:
+                raise self._held.pop()
 
         return heartbeat if self.everyone.size == 1 else beat
 
