@@ -16,6 +16,7 @@ from splitreel.observer import Observer, Stage
 from splitreel.options import EngineOptions
 from splitreel.request import VideoRequest
 from splitreel.startup import long_lived
+from splitreel.video.mp4 import check_mp4_name
 from splitreel_server import logs
 from splitreel_server.settings import RewriterSettings
 
@@ -43,8 +44,7 @@ def generate(
 ) -> None:
     """Whatever can be refused is refused before the model loads: the request, and paths that cannot be written."""
     checkpoint = Checkpoint.open(options)
-    if output.suffix.lower() != ".mp4":
-        raise OptionError(f"the output is an MP4, so its name must end in .mp4: {output}")
+    check_mp4_name(output)
     if latents is not None and latents.resolve() == output.resolve():
         raise OptionError("--save-latents and --output name the same file")
     for path in filter(None, (output, latents)):

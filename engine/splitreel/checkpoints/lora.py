@@ -1,39 +1,15 @@
 """A LoRA file's keys as changes to a checkpoint's tensors. Every key is used, or the file is refused."""
 
-import json
 import math
-import re
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from splitreel.checkpoints.lora_files import PEFT_WEIGHTS, LoraFile
+from splitreel.checkpoints.lora_files import LoraFile
+from splitreel.checkpoints.lora_keys import Part, parts_by_module
+from splitreel.checkpoints.lora_scales import read_scales
 from splitreel.errors import CheckpointError
-
-WRAPPERS = r"(?:(?:base_model\.model|model|diffusion_model|pipe|dit|unet|transformer|{own})\.|lora_unet_+)*"
-ROLES = {
-    "down": r"(?:lora_A|lora[._]down)(?:\.default)?(?:\.weight)?",
-    "up": r"(?:lora_B|lora[._]up)(?:\.default)?(?:\.weight)?",
-    "up_bias": r"lora_B(?:\.default)?\.bias",
-    **{name: name for name in ("alpha", "diff", "diff_b", "diff_m")},
-}
-# From a module's name in diffusers' layout to the one that Wan's makers, ComfyUI and Kohya use.
-MAKERS_NAMES = (
-    (r"attn1\.", "self_attn."),
-    (r"attn2\.", "cross_attn."),
-    (r"to_out\.0$", "o"),
-    (r"to_([qkv])$", r"\1"),
-    (r"ffn\.net\.(\d)(\.proj)?$", r"ffn.\1"),
-    (r"norm2$", "norm3"),
-    (r"^scale_shift_table$", "head.modulation"),
-    (r"scale_shift_table$", "modulation"),
-    (r"^proj_out$", "head.head"),
-    (r"^condition_embedder\.(text|time)_embedder\.linear_1$", r"\1_embedding.0"),
-    (r"^condition_embedder\.(text|time)_embedder\.linear_2$", r"\1_embedding.2"),
-    (r"^condition_embedder\.time_proj$", "time_projection.1"),
-)
 
 
 class Change(NamedTuple):
@@ -54,101 +30,62 @@ class Change(NamedTuple):
 
 
 def read_lora(file: LoraFile, shapes: dict[str, list[int]]) -> list[tuple[str, Change]]:
-    """For a checkpoint whose tensors have these keys and shapes."""
+    """Gives the changes to a checkpoint whose tensors have these keys and shapes."""
     try:
         with safe_open(file.path, "pt") as opened:
-            tensors, metadata = {key: opened.get_tensor(key) for key in opened.keys()}, opened.metadata() or {}  # noqa: SIM118
-        by_peft = file.path.name == PEFT_WEIGHTS or any(key.startswith("base_model.") for key in tensors)
-        text = (
-            file.peft_config.read_bytes()
-            if by_peft and file.peft_config
-            else metadata.get("lora_adapter_metadata", "{}")
-        )
-        settings = {key.rpartition(".")[2]: value for key, value in json.loads(text).items()}
+            tensors, header = {key: opened.get_tensor(key) for key in opened.keys()}, opened.metadata() or {}  # noqa: SIM118
         if not tensors:
             raise ValueError("it holds no tensor")
-        modules = _by_module(tensors, shapes, file.transformer)
-        return [
-            change for module, parts in modules.items() for change in _changes(module, parts, shapes, settings, file)
-        ]
-    except (SafetensorError, OSError, ValueError, TypeError, AttributeError, re.error) as error:
+        modules = parts_by_module(tensors, shapes, file.transformer)
+        for module, parts in modules.items():
+            _check(module, parts, shapes)
+        scales = read_scales(file, header, {module: parts for module, parts in modules.items() if "down" in parts})
+    except (SafetensorError, OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot apply the LoRA {file.path}: {error}") from error
 
+    changes, strength = [], file.pinned.strength
+    for module, parts in modules.items():
+        for role, part in parts.items():
+            target = _target(module, role, shapes)
+            if role == "up":
+                changes.append((target, Change(strength * scales[module], part.tensor, parts["down"].tensor)))
+            elif role == "up_bias":
+                changes.append((target, Change(strength * scales[module], part.tensor)))
+            elif role in ("diff", "diff_b"):
+                changes.append((target, Change(strength, part.tensor)))
+    # A weight gets its low-rank change first, so that the rounding does not depend on the order of the keys.
+    return sorted(changes, key=lambda change: change[1].down is None)
 
-def _spellings(shapes: dict[str, list[int]]) -> dict[str, str]:
-    """Each module's names, with underscores for dots as Kohya has them."""
-    names: dict[str, str] = {}
-    for module in {re.sub(r"\.(weight|bias)$", "", key) for key in shapes}:
-        makers = module
-        for pattern, replacement in MAKERS_NAMES:
-            makers = re.sub(pattern, replacement, makers)
-        names |= {module.replace(".", "_"): module, makers.replace(".", "_"): module}
-    return names
+
+def _target(module: str, role: str, shapes: dict[str, list[int]]) -> str:
+    if role in ("diff_b", "up_bias"):
+        return f"{module}.bias"
+    return module if module in shapes else f"{module}.weight"
 
 
-def _by_module(
-    tensors: dict[str, Tensor], shapes: dict[str, list[int]], transformer: str
-) -> dict[str, dict[str, tuple[str, Tensor]]]:
-    spellings, modules = _spellings(shapes), defaultdict[str, dict[str, tuple[str, Tensor]]](dict)
-    roles = "|".join(f"(?P<{role}>{pattern})" for role, pattern in ROLES.items())
-    pattern = re.compile(rf"{WRAPPERS.format(own=transformer)}(?P<module>.+?)\.(?:{roles})")
-    for key, tensor in tensors.items():
-        match = pattern.fullmatch(key)
-        name, role = (match["module"].replace(".", "_"), str(match.lastgroup)) if match else ("", "")
-        if role == "diff_m":  # which may name the table, or the block that has it
-            name, role = name.removesuffix("_modulation") + "_modulation", "diff"
-        if name not in spellings:
-            raise ValueError(f"its key {key!a} matches nothing in the {transformer}")
-        if role in (parts := modules[spellings[name]]):
-            raise ValueError(f"its keys {parts[role][0]!a} and {key!a} are for the same tensor")
-        if not tensor.float().isfinite().all() or (role != "alpha" and tensor.element_size() < 2):
+def _check(module: str, parts: dict[str, Part], shapes: dict[str, list[int]]) -> None:
+    """Raises ValueError unless these tensors are complete, hold numbers and fit the module."""
+    for role in ("down", "up", "alpha", "up_bias", "diff", "diff_b"):
+        if role not in parts:
+            continue
+        key, tensor, _ = parts[role]
+        if not role.startswith("diff") and not {"down", "up"} <= parts.keys():
+            raise ValueError(f"its key {key!a} lacks the matrix that goes with it")
+        if role == "alpha":
+            continue
+        if not tensor.is_floating_point() or tensor.element_size() < 2 or not tensor.float().isfinite().all():
             raise ValueError(f"its key {key!a} is quantised, or holds NaN or infinity")
-        parts[role] = key, tensor
-    return modules
-
-
-def _changes(
-    module: str,
-    parts: dict[str, tuple[str, Tensor]],
-    shapes: dict[str, list[int]],
-    settings: dict[str, Any],
-    file: LoraFile,
-) -> list[tuple[str, Change]]:
-    weight, bias, strength = module if module in shapes else f"{module}.weight", f"{module}.bias", file.pinned.strength
-    changes, scale = [], strength
-
-    def mismatch(role: str, target: str) -> ValueError:
-        key, tensor = parts[role]
-        there = f"has shape {shapes[target]}" if target in shapes else "does not exist"
-        return ValueError(f"its key {key!a} has shape {list(tensor.shape)}, and the model's {target} {there}")
-
-    if low_rank := [parts[role][0] for role in ("down", "up", "alpha", "up_bias") if role in parts]:
-        if not {"down", "up"} <= parts.keys():
-            raise ValueError(f"its key {low_rank[0]!a} lacks the matrix that goes with it")
-        down, up, (outputs, *inputs) = parts["down"][1], parts["up"][1], shapes.get(weight, [0])
-        if down.dim() < 2 or not len(down) or down[0].numel() != math.prod(inputs):
-            raise mismatch("down", weight)
-        if up.dim() < 2 or (len(up), up[0].numel()) != (outputs, len(down)):
-            raise mismatch("up", weight)
-        scale *= _alpha_over_rank(
-            parts["down"][0], len(down), parts["alpha"][1] if "alpha" in parts else None, settings
-        )
-        changes.append((weight, Change(scale, up, down)))
-    for role, target, factor in (("diff", weight, strength), ("diff_b", bias, strength), ("up_bias", bias, scale)):
-        if role in parts:
-            tensor = parts[role][1]
-            if [size for size in shapes.get(target, [0]) if size > 1] != [size for size in tensor.shape if size > 1]:
-                raise mismatch(role, target)
-            changes.append((target, Change(factor, tensor)))
-    return changes
-
-
-def _alpha_over_rank(key: str, rank: int, stored: Tensor | None, settings: dict[str, Any]) -> float:
-    """A key's own alpha, or the one that PEFT's settings give. With neither, alpha is the rank."""
-    if stored is not None:
-        return float(stored.flatten().tolist()[0]) / rank
-    patterns = (settings.get("alpha_pattern") or {}).items()
-    own = (alpha for name, alpha in patterns if re.match(rf"(.*\.)?({name})\.(?:{ROLES['down']})$", key))
-    return float(next(own, settings.get("lora_alpha", rank))) / (
-        math.sqrt(rank) if settings.get("use_rslora") else rank
-    )
+        target = _target(module, role, shapes)
+        outputs, *inputs = shapes.get(target, [0])
+        if role == "down":
+            fits = tensor.dim() >= 2 and len(tensor) > 0 and tensor[0].numel() == math.prod(inputs)
+        elif role == "up":
+            fits = tensor.dim() >= 2 and (len(tensor), math.prod(tensor.shape[1:])) == (
+                outputs,
+                len(parts["down"].tensor),
+            )
+        else:
+            fits = [size for size in (outputs, *inputs) if size != 1] == [size for size in tensor.shape if size != 1]
+        if target not in shapes or not fits:
+            there = f"has shape {shapes[target]}" if target in shapes else "does not exist"
+            raise ValueError(f"its key {key!a} has shape {list(tensor.shape)}, and the model's {target} {there}")

@@ -10,7 +10,8 @@ from splitreel.errors import CheckpointError, OptionError
 from splitreel.options import Lora
 
 HUB_FILE = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w.-]+))?(?:/(?P<file>.+))?")
-PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+PEFT_CONFIG = "adapter_config.json"
+STANDARD_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # PEFT's, and diffusers'
 
 
 class LoraFile(NamedTuple):
@@ -23,6 +24,16 @@ class LoraFile(NamedTuple):
         """PEFT keeps alpha beside the weights."""
         config = self.path.with_name(PEFT_CONFIG)
         return config if config.is_file() else None
+
+    @property
+    def on_hub(self) -> bool:
+        return self.pinned.file.startswith("hf://")
+
+    def neighbours(self) -> list[Path]:
+        """Lists the other LoRAs that share its `peft_config`. Those on the hub are not fetched, and so are unknown."""
+        if self.on_hub or self.peft_config is None:
+            return []
+        return [path for path in _weight_files(self.path.parent) if path != self.path]
 
     def identity(self) -> str:
         digests = []
@@ -38,7 +49,7 @@ def locate_lora(lora: Lora, transformers: list[str]) -> LoraFile:
     if len(transformers) == 1 and lora.aim is not None:
         raise OptionError(f"this model has one transformer, so {lora.file} cannot be for @{lora.aim}")
     path = Path(lora.file).expanduser().absolute()
-    path = path / PEFT_WEIGHTS if path.is_dir() else path
+    path = _file_in(path) if path.is_dir() else path
     name = str(path)
     if not path.is_file():
         hub = HUB_FILE.fullmatch(lora.file)
@@ -48,6 +59,21 @@ def locate_lora(lora: Lora, transformers: list[str]) -> LoraFile:
     if path.suffix.lower() != ".safetensors":
         raise CheckpointError(f"{path} is not a .safetensors file, and no other kind of LoRA is read")
     return LoraFile(path, transformers[lora.aim == "low"], lora.model_copy(update={"file": name}))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Leaves out hidden files, such as the ._ ones of macOS."""
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors" and path.name[0] != ".")
+
+
+def _file_in(folder: Path) -> Path:
+    files = _weight_files(folder)
+    candidates = [path for path in files if path.name in STANDARD_NAMES] or files
+    if not candidates:
+        raise CheckpointError(f"there is no LoRA file in {folder}: only .safetensors files are read")
+    if len(candidates) > 1:
+        raise CheckpointError(f"{folder} holds both {candidates[0].name} and {candidates[1].name}: name the file")
+    return candidates[0]
 
 
 def _download(given: str, repo: str, revision: str | None, file: str | None) -> tuple[Path, str]:

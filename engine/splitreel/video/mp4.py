@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, cast
 
-from splitreel.errors import GenerationError
+from splitreel.errors import GenerationError, OptionError
 from splitreel.observer import Frames
 
 COLOUR = (
@@ -22,6 +23,7 @@ COLOUR = (
 # zerolatency holds no frame back for look-ahead or reordering. A fixed thread count makes the bytes the same anywhere.
 CODEC = ["-vf", COLOUR, "-c:v", "libx264", "-preset", "fast", "-crf", "16", "-tune", "zerolatency", "-threads", "4"]
 SPRITES = 10
+MP4_SUFFIXES = (".mp4", ".m4v", ".tmp", ".part", ".partial")  # The last three are names for a file being written.
 STOPPED_FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL, 255)  # the last if it caught the signal
 SEEKABLE = ["-movflags", "+faststart", "-f", "mp4"]
 FRAGMENTED = ["-movflags", "+empty_moov+default_base_moof+frag_every_frame", "-flush_packets", "1", "-f", "mp4"]
@@ -63,6 +65,12 @@ def _write(pipe: IO[bytes], frames: Frames) -> None:
         pending = memoryview(frame.tobytes())
         while pending:
             pending = pending[pipe.write(pending) :]
+
+
+def check_mp4_name(path: Path) -> None:
+    """Refuses a name that promises another format. One with no extension, such as "take 1.5", promises none."""
+    if re.fullmatch(r"\.[a-z0-9]*[a-z][a-z0-9]*", path.suffix.lower()) and path.suffix.lower() not in MP4_SUFFIXES:
+        raise OptionError(f"the output is an MP4, so its name must end in .mp4: {path}")
 
 
 def write_mp4(path: Path, frames: Frames, fps: int) -> None:

@@ -9,7 +9,7 @@ from splitreel.files import atomically
 from splitreel.observer import Frames
 from splitreel.request import ResolvedRequest
 from splitreel.stats import Stats
-from splitreel.video.mp4 import write_mp4
+from splitreel.video.mp4 import check_mp4_name, write_mp4
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,5 +24,7 @@ class Video:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes an MP4. A file already at `path` is replaced only once the new one is whole."""
-        with atomically(Path(path).expanduser()) as partial:
+        path = Path(path).expanduser()
+        check_mp4_name(path)
+        with atomically(path) as partial:
             write_mp4(partial, self.frames, self.request.fps)
