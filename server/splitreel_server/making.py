@@ -82,7 +82,7 @@ def routing(options: EngineOptions, request: VideoRequest, out: Path, regions: i
 
     table = Table("Layer", "Group", *MEASURES, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for group in seen.groups:
-        layer = f"{group['layer']}" + " low" * (group["transformer"] != "transformer")
+        layer = str(group["layer"]) if group["transformer"] == "transformer" else f"{group['layer']} low"
         table.add_row(
             layer, group["group"], *("-" if group[name] is None else f"{group[name]:.2f}" for name in MEASURES)
         )

@@ -102,7 +102,7 @@ def test_each_transformer_takes_its_own_settings(path):
         ({"lora_config": "[" * 100_000}, (), "recursion"),
         ({"lora_config": {"init_lora_weights": "pissa_niter_4"}}, (), "changes the base model"),
         ({"alpha_pattern": {"(": 4}}, (), "not a regular expression"),
-        ({"alpha_pattern": {r"(.*|.)*(.*|.)*(.*|.)*\2\3\4\d": 4}}, (), "too costly"),
+        ({"alpha_pattern": {r"(.*|.)*(.*|.)*(.*|.)*\3\4\5\d": 4}}, (), "too costly"),
         ({"alpha_pattern": {"((a{999}){999}){999}": 4}}, (), "too costly"),
         *(({}, (odd,), "to_q.alpha' must be one finite") for odd in ([], [4, 8], float("nan"), 0, True)),
     ],

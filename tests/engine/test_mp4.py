@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from compare import read_mp4
-from splitreel import Engine, GenerationError, VideoRequest
+from splitreel import Engine, GenerationError, OptionError, VideoRequest
 from splitreel.video.mp4 import Mp4Stream, finish_stream, write_mp4
 
 av = pytest.importorskip("av")
@@ -71,6 +71,15 @@ def test_any_file_name_is_only_a_name(tmp_path, monkeypatch, name):
     Engine.load().generate(VideoRequest(prompt="red", num_frames=5, num_inference_steps=1)).save(name)
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert len(read_mp4((tmp_path / name).read_bytes())) == 5
+
+
+def test_a_name_that_promises_another_format_is_refused(tmp_path):
+    video = Engine.load().generate(VideoRequest(prompt="red", num_frames=5, num_inference_steps=1))
+    for name in ("o.webm", "o.GIF", "o.mp4.mkv", "o.3gp"):
+        with pytest.raises(OptionError, match=r"must end in \.mp4"):
+            video.save(tmp_path / name)
+    video.save(tmp_path / "take 1.5")
+    assert [path.name for path in tmp_path.iterdir()] == ["take 1.5"]
 
 
 @pytest.mark.parametrize("size", [(16, 8192), (8192, 16)])

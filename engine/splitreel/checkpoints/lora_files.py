@@ -1,12 +1,12 @@
 """Which LoRA files there are, and which transformer each is for. No weight is read."""
 
-import hashlib
 import re
 from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
 from splitreel.errors import CheckpointError, OptionError
+from splitreel.files import content_digest
 from splitreel.options import Lora
 
 HUB_FILE = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w.-]+))?(?:/(?P<file>.+))?")
@@ -36,10 +36,7 @@ class LoraFile(NamedTuple):
         return [path for path in _weight_files(self.path.parent) if path != self.path]
 
     def identity(self) -> str:
-        digests = []
-        for path in filter(None, (self.path, self.peft_config)):
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        digests = [content_digest(path) for path in (self.path, self.peft_config) if path]
         return f"{digests}:{self.pinned.strength}@{self.transformer}"
 
 

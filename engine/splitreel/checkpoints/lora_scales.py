@@ -10,6 +10,7 @@ from splitreel.checkpoints.lora_files import PEFT_CONFIG, STANDARD_NAMES, LoraFi
 from splitreel.checkpoints.lora_keys import Part
 from splitreel.checkpoints.lora_patterns import match_patterns
 from splitreel.checkpoints.lora_settings import Setting, Settings, find_settings
+from splitreel.schema import unique_keys
 
 Modules = dict[str, dict[str, Part]]
 # PEFT subtracts these adapters' first values from the base model, so they fit only that changed model.
@@ -49,9 +50,9 @@ def _read_config(file: LoraFile) -> Settings:
     if file.peft_config is None:
         return defaultdict(list)
     try:
-        config = json.loads(file.peft_config.read_bytes())
+        config = json.loads(file.peft_config.read_bytes(), object_pairs_hook=unique_keys)
     except ValueError as error:
-        raise ValueError(f"the {PEFT_CONFIG} beside it is not JSON: {error}") from error
+        raise ValueError(f"the {PEFT_CONFIG} beside it cannot be read: {error}") from error
     if not isinstance(config, dict):
         raise ValueError(f"the {PEFT_CONFIG} beside it is not a JSON object")
     return find_settings(config, PEFT_CONFIG)

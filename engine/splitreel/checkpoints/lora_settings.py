@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from splitreel.schema import unique_keys
+
 # These match a setting's name in lower case with no punctuation, so `LoRA-Alpha` is `loraalpha`.
 KINDS = {
     "alpha": re.compile(r".*(lora|network|adapter|peft)alpha|linearalpha"),
@@ -80,6 +82,6 @@ def _walk(section: dict[str, Any], parent: str) -> Iterator[tuple[str, str, Any]
 def _parsed(value: Any) -> Any:
     """A safetensors header holds only text, so trainers write numbers and whole configurations into it as JSON."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value, object_pairs_hook=unique_keys) if isinstance(value, str) else value
     except ValueError:
         return value

@@ -61,9 +61,9 @@ def update_json(path: Path, changes: dict[str, Any]) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes, indent=2) + "\n")
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str] | None = None) -> None:
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt"} | (header or {}))
     except SafetensorError as error:  # a full disk, say
         raise OSError(f"cannot write {path.name}: {error}") from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library writes for the owner alone

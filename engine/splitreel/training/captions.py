@@ -1,5 +1,6 @@
 """A folder of clips and their captions: a .txt beside each, or one metadata.csv or metadata.jsonl."""
 
+import codecs
 import csv
 import io
 import json
@@ -10,14 +11,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ftfy
-
 from splitreel.errors import DataError
+from splitreel.training.stills import STILL_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".mpg", ".mpeg", ".gif"}
-VIDEO_SUFFIXES |= {".ts", ".mts", ".m2ts", ".flv", ".ogv", ".3gp", ".mxf"}
+VIDEO_SUFFIXES |= {".ts", ".mts", ".m2ts", ".flv", ".ogv", ".3gp", ".3g2", ".mxf", ".vob", ".dv", ".y4m", ".apng"}
+CLIP_SUFFIXES = VIDEO_SUFFIXES | STILL_SUFFIXES
+TEXT_SUFFIXES = {"", ".txt", ".md", ".json", ".jsonl", ".csv"}
 FILE_COLUMNS = ("filename", "file", "video", "videopath", "videofile", "filepath", "path", "clip")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
 HEADER_ROWS = 20  # a spreadsheet may have a title above its header
@@ -31,7 +33,7 @@ class Clip(NamedTuple):
     caption: str
 
 
-def find_clips(folder: Path) -> list[Clip]:
+def find_clips(folder: Path, encoding: str | None = None) -> list[Clip]:
     """In the order of their paths. Every clip needs a caption, and every listed caption a clip."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
@@ -41,7 +43,8 @@ def find_clips(folder: Path) -> list[Clip]:
     tables = [path for name in ("metadata.csv", "metadata.jsonl") for path in files.get(name, ())]
     if len(tables) > 1:
         raise DataError(f"{folder} has both {tables[0].name} and {tables[1].name}: keep one")
-    videos = [path for paths in files.values() for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
+    every_file = [path for paths in files.values() for path in paths]
+    videos = _without_thumbnails([path for path in every_file if path.suffix.lower() in CLIP_SUFFIXES])
 
     def find(name: str, problem: str) -> Path:
         matches = files.get(_folded(name), [])
@@ -53,7 +56,8 @@ def find_clips(folder: Path) -> list[Clip]:
 
     clips = []
     for table in tables:
-        for line, name, caption in (_csv_rows if table.suffix.lower() == ".csv" else _json_rows)(table):
+        read_rows = _csv_rows if table.suffix.lower() == ".csv" else _json_rows
+        for line, name, caption in read_rows(table, _read(table, encoding)):
             if not all(isinstance(cell, str) and cell.strip() for cell in (name, caption)):
                 raise DataError(f"{table}, line {line}: a clip needs a file name and a caption, as text")
             name = Path(name.strip().replace("\\", "/")).as_posix()
@@ -63,16 +67,35 @@ def find_clips(folder: Path) -> list[Clip]:
     for video in () if tables else videos:
         name = video.relative_to(folder).with_suffix(".txt").as_posix()
         text = find(name, f"{video} has no caption: add {Path(name).name}, or a metadata.csv")
-        clips.append(Clip(video, _read(text).strip()))
+        clips.append(Clip(video, _read(text, encoding).strip()))
         if not clips[-1].caption:
             raise DataError(f"{text} is empty")
-    stems = {_folded(str(clip.path.with_suffix(""))) for clip in clips}
-    texts = (paths[0] for name, paths in files.items() if name.endswith(".txt") and not tables)
-    if lone := [path for path in texts if _folded(str(path.with_suffix(""))) not in stems]:
-        log.warning("%d captions have no clip of a known kind, and are left out: %r first", len(lone), lone[0].name)
+    if not tables:
+        _check_lone_captions(every_file, clips)
     if not clips:
-        raise DataError(f"{folder} has no clips ({', '.join(sorted(VIDEO_SUFFIXES))})")
+        raise DataError(f"{folder} has no clips ({', '.join(sorted(CLIP_SUFFIXES))})")
     return sorted(clips)
+
+
+def _stem(path: Path) -> str:
+    return _folded(str(path.with_suffix("")))
+
+
+def _without_thumbnails(paths: list[Path]) -> list[Path]:
+    """Downloaders save a video's thumbnail under the video's own name."""
+    videos = {_stem(path) for path in paths if path.suffix.lower() in VIDEO_SUFFIXES}
+    return [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES or _stem(path) not in videos]
+
+
+def _check_lone_captions(files: list[Path], clips: list[Clip]) -> None:
+    """Refuses a captioned file of an unknown kind, which would otherwise be left out of the training."""
+    used = {_stem(clip.path) for clip in clips}
+    lone = {_stem(path): path for path in files if path.suffix.lower() == ".txt" and _stem(path) not in used}
+    for path in files:
+        if _stem(path) in lone and path.suffix.lower() not in TEXT_SUFFIXES:
+            raise DataError(f"{path} has a caption, and is no kind of clip that is read: convert it, or move it away")
+    if lone:
+        log.warning("%d text files belong to no clip: %r first", len(lone), next(iter(lone.values())).name)
 
 
 def _folded(name: str) -> str:
@@ -90,11 +113,29 @@ def _files_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _files_under(path, seen)
 
 
-def _read(path: Path) -> str:
-    text, encoding = ftfy.guess_bytes(path.read_bytes())
-    if not encoding.startswith("utf"):
-        log.warning("%s is not UTF-8, and is read as %s", path, encoding.removeprefix("sloppy-"))
+def _read(path: Path, encoding: str | None) -> str:
+    """Reads UTF-8, or what a byte-order mark says. `encoding` is for the other files, so a folder may have both."""
+    data = path.read_bytes()
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = _decoded(data, "utf-16" if utf16 else "utf-8")
+    other = _decoded(data, encoding) if encoding and not (text and utf16) else None
+    # A short text in a double-byte encoding can be valid UTF-8 by chance, and then reads as two-byte characters.
+    if text and other and text != other and len(other) < len(data) and max(text) < "\u0800":
+        readings = f"{text[:40]!r} in UTF-8 or {other[:40]!r} in {encoding}"
+        raise DataError(f"{path} could be {readings}: save it as UTF-8 with a byte-order mark")
+    if (text := other if text is None else text) is None:
+        tried = f"UTF-8, UTF-16 or {encoding}" if encoding else "UTF-8, or UTF-16 with a byte-order mark"
+        raise DataError(f"{path} is not {tried}: save it as UTF-8, or give its --encoding (gbk, shift_jis, cp1252...)")
     return text.removeprefix("\ufeff")
+
+
+def _decoded(data: bytes, encoding: str) -> str | None:
+    try:
+        text = data.decode(encoding)
+    except UnicodeError:
+        return None
+    # Unmarked UTF-16 and ISO-2022 can be valid UTF-8, and then have these control characters.
+    return None if "\0" in text or "\x1b" in text else text
 
 
 def _columns(names: Iterable[str], place: str) -> tuple[int, int] | None:
@@ -110,8 +151,7 @@ def _columns(names: Iterable[str], place: str) -> tuple[int, int] | None:
     return found[0][0], found[1][0]
 
 
-def _csv_rows(path: Path) -> Iterator[Row]:
-    text = _read(path)
+def _csv_rows(path: Path, text: str) -> Iterator[Row]:
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
         columns, width = None, 0
@@ -135,8 +175,8 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     raise DataError(f"{path} needs a header with {NEEDED}")
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(_read(path), newline=None), 1):
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if not line.strip():
             continue
         try:

@@ -1,122 +1,158 @@
 """Clips and captions as the transformer takes them: encoded once, and kept in the cache folder."""
 
 import hashlib
+import random
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from diffusers import AutoencoderKLWan
-from safetensors import safe_open
-from safetensors.torch import load_file, save
 from torch import Tensor
 from tqdm import tqdm
 
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.checkpoints.locate import digest_files
 from splitreel.checkpoints.weights import WeightSource
-from splitreel.errors import DataError, GenerationError
-from splitreel.files import atomically
+from splitreel.errors import DataError
+from splitreel.files import content_digest
 from splitreel.models.text import TextEncoder
 from splitreel.observer import Frames
 from splitreel.options import EngineOptions
 from splitreel.request import ResolvedRequest
 from splitreel.training.captions import Clip
+from splitreel.training.checked import read_checked, save_checked
+from splitreel.training.clips import read_windows
 from splitreel.training.student import load_whole
-from splitreel.video.mp4 import ffmpeg
 
-VERSION = 1  # of what a cached file holds
+VERSION = 2  # Raise it whenever the same clip or caption would give another cached file.
+NAMED_FAILURES = 5
+Source = TypeVar("Source")
 
 
 class Example(NamedTuple):
+    """One window of a clip, with the clip's caption."""
+
     latents: Path
     text: Path
     length: int  # in latent frames; a batch has one length
 
 
 class Dataset(NamedTuple):
-    examples: list[Example]
+    clips: list[list[Example]]  # Copies of one file count as one clip, so that validation holds them all out.
     no_caption: Path
+
+    def split(self, held_out: int) -> tuple[list[Example], list[Example]]:
+        """Gives the examples for training and for validation. All the windows of a clip go to one side."""
+        clips = list(self.clips)
+        random.Random(0).shuffle(clips)  # The run's seed plays no part, so that runs can be compared.
+        return list(chain.from_iterable(clips[held_out:])), list(chain.from_iterable(clips[:held_out]))
 
 
 def read(path: Path) -> Tensor:
-    return load_file(path)["encoded"]
-
-
-def read_clip(path: Path, size: ResolvedRequest, frame_multiple: int) -> Frames:
-    """Its first frames at the model's rate, scaled to cover the size and cropped at the centre."""
-    width, height = size.width, size.height
-    fit = f"fps={size.fps},scale=iw*sar:ih,scale={width}:{height}:force_original_aspect_ratio=increase"
-    picture = ["-vf", f"{fit},format=rgb24,crop={width}:{height}", "-frames:v", str(size.num_frames), "-f", "rawvideo"]
     try:
-        with ffmpeg("-xerror", "-i", f"file:{path}", *picture, "pipe:1") as (_, output):
-            frames = np.frombuffer(bytearray(output.read()), np.uint8).reshape(-1, height, width, 3)
-    except GenerationError as error:
-        raise DataError(f"cannot read the clip {path}: {error}") from error
-    if not len(frames):
-        raise DataError(f"cannot read the clip {path}: it has no frames")
-    return frames[: (len(frames) - 1) // frame_multiple * frame_multiple + 1]
+        (tensor,) = read_checked(path, ["encoded"])
+    except DataError as error:
+        raise DataError(f"{error}; run the same command again, which makes this cache file anew") from error
+    return tensor
 
 
 def encode_dataset(
-    clips: list[Clip], checkpoint: Checkpoint, size: ResolvedRequest, cache: Path, accelerator: Accelerator
+    clips: list[Clip], checkpoint: Checkpoint, size: ResolvedRequest, folder: Path, accelerator: Accelerator
 ) -> Dataset:
-    """The processes share the work. A file's name is a hash of all that decides its content."""
-    cache.mkdir(0o700, parents=True, exist_ok=True)
-    folder, device = checkpoint.location.folder, accelerator.device
-    vae_files = [folder / "vae/config.json", *checkpoint.weight_files("vae")]
-    text_files = [folder / "text_encoder/config.json", checkpoint.tokenizer, *checkpoint.weight_files("text_encoder")]
+    """Fills the cache `folder`, with the processes sharing the work. A file's name is a hash of all that decides it."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    model, device = checkpoint.location.folder, accelerator.device
+    vae_files = [model / "vae/config.json", *checkpoint.weight_files("vae")]
+    text_files = [model / "text_encoder/config.json", checkpoint.tokenizer, *checkpoint.weight_files("text_encoder")]
     vae_key = digest_files(vae_files), size.width, size.height, size.num_frames, size.fps
     text_key = digest_files(text_files), device.type
 
     def place(*inputs: object) -> Path:
-        return cache / f"{hashlib.sha256(repr((VERSION, inputs)).encode()).hexdigest()[:40]}.safetensors"
+        return folder / f"{hashlib.sha256(repr((VERSION, inputs)).encode()).hexdigest()[:40]}.safetensors"
 
-    def fill(name: str, sources: dict[Path, object], load: Callable[[], Callable[..., Tensor]]) -> None:
-        mine = list(sources)[accelerator.process_index :: accelerator.num_processes]
-        missing, unreadable = [path for path in mine if not path.exists()], []
-        encode = load() if missing else None
-        for path in tqdm(missing, f"encoding {name}", disable=None if missing else True):
-            try:
-                with torch.inference_mode(), atomically(path) as file:
-                    file.write_bytes(save({"encoded": encode(sources[path]).float().cpu().contiguous()}))  # type: ignore[misc]
-            except DataError as error:
-                unreadable.append(str(error))
-        if unreadable:
-            more = f" (and {len(unreadable) - 5} more)" if len(unreadable) > 5 else ""
-            raise DataError("; ".join(unreadable[:5]) + more)
+    def my_share(sources: dict[Path, Source]) -> list[tuple[Path, Source]]:
+        return list(sources.items())[accelerator.process_index :: accelerator.num_processes]
 
     texts = {caption: place(text_key, caption) for caption in ("", *(clip.caption for clip in clips))}
-    latents = {clip.path: place(vae_key, _content_digest(clip.path)) for clip in clips}
-    fill("clips", {file: path for path, file in latents.items()}, partial(_clip_encoder, checkpoint, size, device))
-    fill("captions", {file: text for text, file in texts.items()}, partial(_text_encoder, checkpoint, device))
+    indexes = {clip.path: place(vae_key, content_digest(clip.path)) for clip in clips}
+    _encode_clips(my_share({index: path for path, index in indexes.items()}), checkpoint, size, device)
+    _encode_captions(my_share({file: text for text, file in texts.items()}), checkpoint, device)
     accelerator.wait_for_everyone()
-    examples = [Example(latents[clip.path], texts[clip.caption], _length(latents[clip.path])) for clip in clips]
-    return Dataset(examples, texts[""])
+
+    examples: dict[Path, list[Example]] = {}
+    for clip in clips:
+        index = indexes[clip.path]
+        windows = [Example(file, texts[clip.caption], length) for file, length in _windows(index)]
+        examples.setdefault(index, []).extend(windows)
+    return Dataset(list(examples.values()), texts[""])
 
 
-def _content_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _window_file(index: Path, number: int) -> Path:
+    return index.with_stem(f"{index.stem}-{number}")
 
 
-def _length(latents: Path) -> int:
-    with safe_open(latents, "pt") as file:
-        return int(file.get_slice("encoded").get_shape()[1])
+def _windows(index: Path) -> list[tuple[Path, int]]:
+    """A clip's index file holds the length of each of its windows, and is written after them."""
+    return [(_window_file(index, number), length) for number, length in enumerate(read(index).tolist())]
 
 
-def _clip_encoder(checkpoint: Checkpoint, size: ResolvedRequest, device: torch.device) -> Callable[[Path], Tensor]:
+def _is_sound(file: Path) -> bool:
+    try:
+        read(file)
+    except DataError:
+        return False
+    return True
+
+
+def _encode_clips(
+    clips: list[tuple[Path, Path]], checkpoint: Checkpoint, size: ResolvedRequest, device: torch.device
+) -> None:
+    def is_cached(index: Path) -> bool:
+        return _is_sound(index) and all(_is_sound(file) for file, _ in _windows(index))
+
+    missing = [(index, path) for index, path in clips if not is_cached(index)]
+    if not missing:
+        return
+    encode, failures = _clip_encoder(checkpoint, device), []
+    for index, path in tqdm(missing, "encoding clips", disable=None):
+        lengths = []
+        try:
+            for number, frames in enumerate(read_windows(path, size, checkpoint.vae.temporal_scale)):
+                latents = encode(frames)
+                save_checked({"encoded": latents}, _window_file(index, number))
+                lengths.append(latents.shape[1])
+        except DataError as error:
+            failures.append(str(error))
+        else:
+            save_checked({"encoded": torch.tensor(lengths)}, index)
+    if failures:
+        more = f" (and {len(failures) - NAMED_FAILURES} more)" if len(failures) > NAMED_FAILURES else ""
+        raise DataError("; ".join(failures[:NAMED_FAILURES]) + more)
+
+
+def _encode_captions(captions: list[tuple[Path, str]], checkpoint: Checkpoint, device: torch.device) -> None:
+    missing = [(file, caption) for file, caption in captions if not _is_sound(file)]
+    if not missing:
+        return
+    encode = _text_encoder(checkpoint, device)
+    for file, caption in tqdm(missing, "encoding captions", disable=None):
+        with torch.inference_mode():
+            save_checked({"encoded": encode(caption).float().cpu()}, file)
+
+
+def _clip_encoder(checkpoint: Checkpoint, device: torch.device) -> Callable[[Frames], Tensor]:
     build = partial(AutoencoderKLWan.from_config, checkpoint.vae.model_dump(mode="json"))
     vae = load_whole(WeightSource(checkpoint, "vae"), build, device, torch.float32)
     mean, std = (torch.tensor(each).view(-1, 1, 1, 1) for each in (vae.config.latents_mean, vae.config.latents_std))
 
-    def encode(path: Path) -> Tensor:
-        frames = torch.from_numpy(read_clip(path, size, checkpoint.vae.temporal_scale)).to(device)
-        latents = vae.encode(frames.permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist.mode()[0]
-        return (latents.cpu() - mean) / std
+    @torch.inference_mode()
+    def encode(frames: Frames) -> Tensor:
+        pixels = torch.from_numpy(frames).to(device).permute(3, 0, 1, 2)[None] / 127.5 - 1
+        return (vae.encode(pixels).latent_dist.mode()[0].cpu() - mean) / std
 
     return encode
 

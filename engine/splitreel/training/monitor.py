@@ -21,10 +21,12 @@ DEAD_SHARE = 0.01  # of an even load
 def complaints(load: GroupLoad) -> list[str]:
     place, tokens = f"layer {load['layer']}, group {load['group']}", load["tokens"]
     dead = [str(expert) for expert, count in enumerate(tokens) if count < DEAD_SHARE * mean(tokens)]
-    uniform = f"the router stays uniform in {place}: its even loads come from having no opinion"
-    return [uniform] * (load["entropy"] > UNIFORM_ENTROPY) + [f"dead experts in {place}: {', '.join(dead)}"] * bool(
-        dead
-    )
+    found = []
+    if load["entropy"] > UNIFORM_ENTROPY:
+        found.append(f"the router stays uniform in {place}: its even loads come from having no opinion")
+    if dead:
+        found.append(f"dead experts in {place}: {', '.join(dead)}")
+    return found
 
 
 class Monitor:

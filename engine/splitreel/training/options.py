@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from splitreel.errors import OptionError
 from splitreel.request import Count, Fps, Seed
@@ -22,6 +22,14 @@ def chosen_transformers(names: list[str], which: Which | None) -> list[str]:
     if len(names) == 1:
         raise OptionError(f"--transformer {which} needs a model with two transformers; this has one")
     return [names[which == "low"]]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("it is no text encoding that Python knows, such as gbk, shift_jis or cp1252") from None
+    return name
 
 
 class UpcycleOptions(Frozen):
@@ -72,8 +80,12 @@ class TrainOptions(Habits):
 
     width: Count | None = Field(default=None, description="Clips are scaled and cropped to this. Unset: the card's.")
     height: Count | None = Field(default=None, description="In pixels.")
-    num_frames: Count | None = Field(default=None, description="The most that are read of a clip.")
+    num_frames: Count | None = Field(default=None, description="A longer clip is cut into windows of this length.")
     fps: Fps | None = Field(default=None, description="Clips are resampled to this rate.")
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = Field(
+        default=None, description="Of captions that are not UTF-8 or UTF-16: gbk, shift_jis or cp1252, for example."
+    )
+    truncate_captions: bool = Field(default=False, description="Cut captions that are too long for the text encoder.")
     validation_clips: NonNegativeInt = Field(default=0, description="Clips held out, for a validation loss.")
 
     gradient_checkpointing: bool = Field(default=False, description="Keep less, and compute each block twice.")

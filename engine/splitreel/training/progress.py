@@ -1,18 +1,24 @@
 """A run's folder, OUT.training: what it was started with, its saved state, its curves and finished transformers."""
 
+import contextlib
 import fcntl
 import json
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from safetensors import safe_open
 from torch import Tensor
 
-from splitreel.checkpoints.writing import new_folder, save_tensors
-from splitreel.errors import OptionError
-from splitreel.files import atomically
+from splitreel.checkpoints.writing import new_folder
+from splitreel.errors import DataError, OptionError
+from splitreel.files import atomically, content_digest
+from splitreel.training.checked import read_checked, save_checked
+
+FORMAT = 2  # Format 1 did not state itself. Its runs saw only the start of each clip, and some in wrong colours.
+DIGESTS = "digests.json"  # in a finished transformer's folder
 
 
 class Progress:
@@ -20,9 +26,34 @@ class Progress:
         self.folder, self._accelerator = out.with_name(f"{out.name}.training"), accelerator
         self.logs = self.folder / "logs"
 
+    @contextlib.contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        advice = f"restore it from a copy, or delete {self.folder} to start again"
+        try:
+            yield
+        except DataError as error:
+            raise DataError(f"the saved run cannot go on: {error}; {advice}") from error
+        except (OSError, ValueError, TypeError) as error:
+            raise DataError(f"the saved run cannot go on: {path} is missing or damaged; {advice}") from error
+
+    def _has_saves(self) -> bool:
+        return any(self.folder.glob("transformer*"))
+
+    def _settings(self) -> dict[str, Any]:
+        with self._reading(path := self.folder / "settings.json"):
+            return dict(json.loads(path.read_bytes()))
+
+    def check_format(self) -> None:
+        """Refuses a run that another release saved, before any time is spent on encoding."""
+        if self._has_saves() and self._settings().get("format") != FORMAT:
+            raise OptionError(
+                f"{self.folder} holds a run of another release of Splitreel, which read other frames and colours "
+                "from the clips: finish it with that release, or delete that folder to start again"
+            )
+
     def claim(self, settings: dict[str, Any]) -> None:
         """Starts a run, or goes on with one that had the same settings."""
-        path = self.folder / "settings.json"
+        path, settings = self.folder / "settings.json", settings | {"format": FORMAT}
         if self._accelerator.is_main_process:
             if not path.exists():
                 with new_folder(self.folder) as folder:
@@ -33,18 +64,37 @@ class Progress:
             except BlockingIOError as error:
                 raise OptionError(f"another run is using {self.folder}") from error
         self._accelerator.wait_for_everyone()
-        before = json.loads(path.read_bytes())
-        if changed := [name for name, value in settings.items() if before.get(name) != value]:
-            if any(self.folder.glob("transformer*")):
+        if self._has_saves():
+            before = self._settings()
+            if changed := [name for name, value in settings.items() if before.get(name) != value]:
                 advice = "run it as it was, or delete that folder to start again"
                 raise OptionError(f"{self.folder} holds a run with another {', '.join(changed)}: {advice}")
-            self._accelerator.wait_for_everyone()
-            if self._accelerator.is_main_process:  # it saved nothing, having run out of memory, say
-                path.write_text(json.dumps(settings, indent=2))
+        elif self._accelerator.is_main_process:  # An earlier try saved nothing, having run out of memory, say.
+            with path.open("w") as file:  # It is written in place, since the lock is on this file.
+                json.dump(settings, file, indent=2)
+                file.flush()
+                os.fsync(file.fileno())
 
     def release(self) -> None:
         if hasattr(self, "_lock"):
             self._lock.close()
+
+    @contextlib.contextmanager
+    def finishing(self, transformer: str) -> Iterator[Path]:
+        """Gives a folder for the trained weights, which may then wait for days while the other transformer trains."""
+        with new_folder(self.finished(transformer)) as folder:
+            yield folder
+            (folder / DIGESTS).write_text(json.dumps({path.name: content_digest(path) for path in folder.iterdir()}))
+
+    def finished_files(self, transformer: str) -> list[Path]:
+        folder = self.finished(transformer)
+        with self._reading(folder / DIGESTS):
+            digests = dict(json.loads((folder / DIGESTS).read_bytes()))
+        for name, digest in digests.items():
+            with self._reading(folder / name):
+                if content_digest(folder / name) != digest:
+                    raise DataError(f"{folder / name} is damaged: it does not match its checksum")
+        return [folder / name for name in digests]
 
     def finished(self, transformer: str) -> Path:
         return self.folder / transformer
@@ -60,8 +110,7 @@ class Progress:
         """The marker moves only once every part is on disk."""
         if self._accelerator.process_index < shards:
             (path := self._part(transformer, step, shards)).parent.mkdir(exist_ok=True)
-            with atomically(path) as file:
-                save_tensors({key: tensor.contiguous() for key, tensor in state.items()}, file)
+            save_checked(state, path)
         self._accelerator.wait_for_everyone()
         if self._accelerator.is_main_process:
             with atomically(self._marker(transformer)) as file:
@@ -75,12 +124,13 @@ class Progress:
         """Gives the number of steps done."""
         if not self._marker(transformer).exists():
             return 0
-        step, saved_shards = map(int, self._marker(transformer).read_text().split())
+        with self._reading(self._marker(transformer)):
+            step, saved_shards = map(int, self._marker(transformer).read_text().split())
         if saved_shards != shards:
             raise OptionError(f"{self.folder} holds a state in {saved_shards} shards, and this run has {shards}")
-        with safe_open(self._part(transformer, step, shards), "pt") as file:
-            for key, tensor in state.items():
-                tensor.copy_(file.get_tensor(key))
+        with self._reading(path := self._part(transformer, step, shards)):
+            for tensor, saved in zip(state.values(), read_checked(path, state), strict=True):
+                tensor.copy_(saved)
         return step
 
     def remove(self) -> None:

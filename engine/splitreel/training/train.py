@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import os
-import random
 import shutil
 import signal
 import threading
@@ -19,21 +18,23 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from platformdirs import user_cache_path
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
 from splitreel.card import CardFile
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.checkpoints.writing import copy_checkpoint, new_folder, refuse_existing, save_tensors, write_weights
-from splitreel.errors import GenerationError, OptionError, SplitreelError
+from splitreel.errors import CheckpointError, DataError, GenerationError, OptionError, SplitreelError
 from splitreel.options import EngineOptions
 from splitreel.placement.memory import host_available
 from splitreel.placement.planner import in_units
 from splitreel.placement.target import out_of_memory_as
+from splitreel.prompts import load_token_counter
 from splitreel.request import VideoRequest
 from splitreel.schema import read_json
 from splitreel.training.batches import Draw, NoiseRange, derive_seed, steps_of
-from splitreel.training.captions import find_clips
+from splitreel.training.captions import Clip, find_clips
 from splitreel.training.dataset import Dataset, encode_dataset, read
 from splitreel.training.monitor import Monitor
 from splitreel.training.needs import estimate
@@ -52,6 +53,7 @@ MICRO_BATCH_TOKENS = 8192
 PROTOTYPES = "prototypes.safetensors"  # beside a transformer's weights, for a later run to go on from
 # A run may be resumed with other values of these, since they change only rounding.
 FREE_OPTIONS = {"micro_batch", "gradient_checkpointing", "shard", "save_every", "cache_dir", "teacher", "revision"}
+FREE_OPTIONS |= {"encoding", "truncate_captions"}  # The captions that they give are compared instead.
 
 
 class Interrupted(SplitreelError):
@@ -75,17 +77,17 @@ def train(model: str, data: Path, out: Path, options: TrainOptions) -> None:
 
 class Run:
     def __init__(self, model: str, data: Path, out: Path, options: TrainOptions) -> None:
-        self._out, self._options, self._clips = out, options, find_clips(data)
+        self._out, self._options, self._clips = out, options, find_clips(data, options.encoding)
         self._accelerator = accelerator = Accelerator(
             mixed_precision=_precision(), kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=WAIT)]
         )
         if int(os.environ.get("WORLD_SIZE", 1)) != accelerator.num_processes:
             raise OptionError("several processes were launched and see no GPU: for CPUs, set ACCELERATE_USE_CPU=true")
         self.progress = Progress(out, accelerator)
+        self.progress.check_format()
         if options.batch_size % accelerator.num_processes:
             raise OptionError(f"--batch-size must be a multiple of the {accelerator.num_processes} processes")
-        if options.validation_clips >= len(self._clips):
-            raise OptionError(f"--validation-clips must leave some of the {len(self._clips)} clips to train on")
+        self._check_held_out(len(self._clips))
 
         self._checkpoint = checkpoint = _open(model, options.revision)
         self._teacher = None if options.teacher is None else _open(options.teacher, None)
@@ -101,11 +103,17 @@ class Run:
         ]
         if SEMANTIC not in groups and (options.align_weight or options.pull_weight or options.push_weight):
             raise OptionError(f"prototypes guide a group named {SEMANTIC}, as role-split has, and this model has none")
+        if not options.truncate_captions:
+            _check_caption_lengths(self._clips, checkpoint)
         size = options.model_dump(include=SIZE)
         self._size = checkpoint.card.resolve(VideoRequest(prompt="any", **size))
         self._tokens = checkpoint.trainable("transformer").video_tokens(checkpoint.latent_shape(self._size))
         micro_batch = options.micro_batch or max(1, MICRO_BATCH_TOKENS // self._tokens)
         self._micro_batch = min(micro_batch, options.batch_size // accelerator.num_processes)
+
+    def _check_held_out(self, clips: int) -> None:
+        if self._options.validation_clips >= clips:
+            raise OptionError(f"--validation-clips must leave some of the {clips} clips to train on")
 
     def _models(self, name: str) -> tuple[Student, Student | None]:
         student = Student(self._checkpoint, name)
@@ -135,8 +143,11 @@ class Run:
             log.info("encoding the captions first needs %s", in_units(size * encoder.depth * encoder.block_numbers()))
         cache = (self._options.cache_dir or user_cache_path("splitreel") / "encoded").expanduser()
         dataset = encode_dataset(self._clips, self._checkpoint, self._size, cache, self._accelerator)
+        self._check_held_out(len(dataset.clips))  # Some files may have turned out to be copies.
         inputs = {"model": self._checkpoint.fingerprint, "teacher": self._teacher and self._teacher.fingerprint}
-        inputs["data"] = str(derive_seed([(each.latents.name, each.text.name) for each in dataset.examples]))
+        inputs["data"] = str(
+            derive_seed([(each.latents.name, each.text.name) for clip in dataset.clips for each in clip])
+        )
         self.progress.claim(self._options.model_dump(mode="json", exclude=FREE_OPTIONS) | inputs)
         return dataset
 
@@ -153,17 +164,19 @@ class Run:
         no_caption = read(dataset.no_caption)
         trainer = Trainer(student, teacher, noise, no_caption, options, self._micro_batch, self._accelerator)
         if trainer.coach.prototypes and (path := checkpoint.location.folder / name / PROTOTYPES).exists():
-            trainer.coach.prototypes.load_state_dict(load_file(path))
+            try:
+                trainer.coach.prototypes.load_state_dict(load_file(path))
+            except (SafetensorError, RuntimeError) as error:  # torch raises the latter for other keys or shapes
+                raise CheckpointError(f"{path} is damaged or another model's: delete it for new prototypes") from error
         return trainer
 
     def fit(self, name: str, dataset: Dataset, shards: int) -> None:
         options, accelerator, trainer = self._options, self._accelerator, self._trainer(name, dataset, shards)
-        examples, held = list(dataset.examples), options.validation_clips
-        random.Random(0).shuffle(examples)  # whatever the seed, so that runs can be compared
-        count = math.ceil(held / accelerator.num_processes) * accelerator.num_processes
-        validation = [Draw(examples[index % held], index) for index in range(count)]
+        examples, held = dataset.split(options.validation_clips)
+        count = math.ceil(len(held) / accelerator.num_processes) * accelerator.num_processes
+        validation = [Draw(held[index % len(held)], index) for index in range(count)]
         start = self.progress.restore(name, trainer.state(), shards)
-        steps = itertools.islice(steps_of(examples[held:], options.batch_size, options.seed), start, options.steps)
+        steps = itertools.islice(steps_of(examples, options.batch_size, options.seed), start, options.steps)
 
         with contextlib.ExitStack() as stack:
             stop, monitor = stack.enter_context(_signalled()), None
@@ -193,7 +206,7 @@ class Run:
 
     def _keep(self, name: str, trainer: Trainer) -> None:
         if self._accelerator.is_main_process:
-            with new_folder(self.progress.finished(name)) as folder:
+            with self.progress.finishing(name) as folder:
                 write_weights(folder, trainer.student.weights())
                 if prototypes := trainer.coach.prototypes.state_dict():
                     save_tensors(prototypes, folder / PROTOTYPES)
@@ -207,9 +220,11 @@ class Run:
             with new_folder(self._out) as folder:
                 copy_checkpoint(self._checkpoint, folder, rewritten=self.names)
                 for name in self.names:
-                    shutil.copytree(self.progress.finished(name), folder / name, dirs_exist_ok=True)
+                    for path in self.progress.finished_files(name):
+                        shutil.copy(path, folder / name)
                 self._update_card(folder / "splitreel.json")
-                shutil.copytree(self.progress.logs, folder / "logs")
+                if self.progress.logs.exists():
+                    shutil.copytree(self.progress.logs, folder / "logs")
             self.progress.remove()
             log.info("wrote %s", self._out)
         self._accelerator.wait_for_everyone()
@@ -233,6 +248,14 @@ def _open(model: str, revision: str | None) -> Checkpoint:
     checkpoint.trainable("transformer")
     checkpoint.download_weights(options)
     return checkpoint
+
+
+def _check_caption_lengths(clips: list[Clip], checkpoint: Checkpoint) -> None:
+    encoder, count_tokens = checkpoint.text_encoder, load_token_counter(checkpoint.tokenizer)
+    for path, caption in clips:
+        if (count := count_tokens(encoder.clean(caption))) > encoder.MAX_TOKENS:
+            lengths = f"is {count} tokens long and the text encoder reads {encoder.MAX_TOKENS}"
+            raise DataError(f"the caption of {path} {lengths}: shorten it, or give --truncate-captions")
 
 
 def _takes(checkpoint: Checkpoint) -> tuple[object, ...]:

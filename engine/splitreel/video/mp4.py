@@ -30,12 +30,15 @@ FRAGMENTED = ["-movflags", "+empty_moov+default_base_moof+frag_every_frame", "-f
 
 
 @contextlib.contextmanager
-def ffmpeg(*arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """Runs ffmpeg for the length of the block, which gets its input and output. An exception kills it."""
+def ffmpeg(*arguments: str, log: IO[bytes] | None = None) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """Runs ffmpeg for the length of the block, which gets its input and output. An exception kills it.
+
+    ffmpeg's messages go to the file `log`, if one is given.
+    """
     from imageio_ffmpeg import get_ffmpeg_exe  # here, so that an engine that writes no file does not need it
 
     command = [get_ffmpeg_exe(), "-nostdin", "-hide_banner", "-loglevel", "error", "-y", *arguments]
-    with tempfile.TemporaryFile() as log:
+    with contextlib.nullcontext(log) if log else tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         with process:
             try:

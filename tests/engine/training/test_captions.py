@@ -7,6 +7,7 @@ import pytest
 
 from splitreel.errors import DataError
 from splitreel.training.captions import find_clips
+from splitreel.training.options import TrainOptions
 
 CAPTIONS = {"a.mp4": 'café, "noir"; chaud', "sub/B 2.MOV": "two\tparts | one line"}
 
@@ -19,8 +20,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-def found(folder):
-    return {clip.path.relative_to(folder).as_posix(): clip.caption for clip in find_clips(folder)}
+def found(folder, encoding=None):
+    return {clip.path.relative_to(folder).as_posix(): clip.caption for clip in find_clips(folder, encoding)}
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -47,13 +48,41 @@ def test_captions_are_read_as_people_and_spreadsheets_save_them(folder, seed):
         writer = csv.DictWriter(text, draw.sample(columns, 3), delimiter=separator, lineterminator=end)
         writer.writeheader(), writer.writerows([*rows, {}])
         (folder / draw.choice(["metadata.csv", "Metadata.CSV"])).write_bytes(text.getvalue().encode(encoding))
-    assert found(folder) == CAPTIONS
+    assert found(folder, draw.choice(["cp1252", encoding if encoding == "cp1252" else None])) == CAPTIONS
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "iso2022_jp", "utf-16-le", "utf-32"])
+def test_another_encoding_is_refused_until_it_is_named(folder, encoding):
+    (folder / "a.txt").write_bytes("赤い猫 2".encode(encoding))
+    (folder / "sub/B 2.txt").write_text("青い犬", "utf-8")
+    with pytest.raises(DataError, match=r"a\.txt is not UTF-8.*--encoding"):
+        found(folder)
+    assert found(folder, encoding) == {"a.mp4": "赤い猫 2", "sub/B 2.MOV": "青い犬"}
+
+
+def test_bytes_that_are_valid_in_utf8_and_the_named_encoding_are_refused(folder):
+    (folder / "a.txt").write_text("一只猫", "gbk")
+    with pytest.raises(DataError, match=r"a\.txt could be .* in UTF-8 or '一只猫' in gbk"):
+        found(folder, "gbk")
+
+
+def test_an_unknown_encoding_is_refused():
+    for name in ("klingon", "base64"):
+        with pytest.raises(ValueError, match="no text encoding"):
+            TrainOptions(encoding=name)
+
+
+def test_a_still_is_a_clip_unless_it_is_a_videos_thumbnail(folder):
+    for name in ("a.txt", "sub/B 2.txt", "a.jpg", "c.PNG", "c.txt", "README.txt"):
+        (folder / name).write_text("one")
+    assert set(found(folder)) == {*CAPTIONS, "c.PNG"}
 
 
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
         ({"a.txt": "one"}, "B 2.MOV has no caption"),
+        ({"a.txt": "one", "sub/B 2.txt": "two", "c.txt": "three", "c.braw": ""}, "c.braw has a caption, and is no"),
         ({"a.txt": " \n", "sub/B 2.txt": "two"}, "a.txt is empty"),
         ({"metadata.csv": "file,text\nc.mp4,one"}, "line 2: there is no clip 'c.mp4'"),
         ({"metadata.csv": "file,text\na.mp4,one, and more"}, "line 2: more cells than columns"),

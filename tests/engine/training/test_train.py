@@ -172,14 +172,94 @@ def test_a_gpus_mixed_precision_keeps_the_routers_in_float32(run, monkeypatch):
 
 def test_clips_are_encoded_once_and_one_that_cannot_be_read_is_named(checkpoint, run, data, tmp_path, monkeypatch):
     run("wan2.1", steps=1)
-    more, read, reads = shutil.copytree(data, tmp_path / "more"), dataset.read_clip, []
+    more, read, reads = shutil.copytree(data, tmp_path / "more"), dataset.read_windows, []
     (more / "broken.mp4").write_bytes(b"not a video"), (more / "broken.txt").write_text("red")
-    monkeypatch.setattr(dataset, "read_clip", lambda path, *args: reads.append(path.name) or read(path, *args))
+    monkeypatch.setattr(dataset, "read_windows", lambda path, *args: reads.append(path.name) or read(path, *args))
     with pytest.raises(DataError, match=r"cannot read the clip .*broken\.mp4"):
         train(
             str(checkpoint("wan2.1")), more, tmp_path / "out", TrainOptions(**SETTINGS, cache_dir=data.parent / "cache")
         )
     assert reads == ["broken.mp4"] and sorted(path.name for path in tmp_path.iterdir()) == ["more"]
+
+
+def damage(path, how):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2] if how == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def test_damaged_cache_files_are_made_again(checkpoint, data, tmp_path):
+    options = TrainOptions(**SETTINGS | {"steps": 1}, cache_dir=tmp_path / "cache")
+    train(str(checkpoint("wan2.1")), data, tmp_path / "first", options)
+    sound = {path: load_file(path)["encoded"].clone() for path in sorted(options.cache_dir.iterdir())}
+    for number, path in enumerate(list(sound)[::3]):
+        damage(path, ("cut", "flipped")[number % 2])
+    train(str(checkpoint("wan2.1")), data, tmp_path / "second", options)
+    assert all(torch.equal(load_file(path)["encoded"], tensor) for path, tensor in sound.items())
+    assert not changed(tmp_path / "first", tmp_path / "second")
+
+
+def test_a_damaged_or_older_save_is_named_and_kept(run, tmp_path, monkeypatch):
+    step, steps = trainer.Trainer.step, []
+
+    def crash_in_the_second_transformer(self, number, draws):
+        steps.append(number)
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        return step(self, number, draws)
+
+    def resume():
+        return run("a14b", tmp_path / "out", steps=2, save_every=1)
+
+    monkeypatch.setattr(trainer.Trainer, "step", crash_in_the_second_transformer)
+    with pytest.raises(KeyboardInterrupt):
+        resume()
+    folder = tmp_path / "out.training"
+    state, settings = folder / "state/transformer_2-1-1-of-1.safetensors", folder / "settings.json"
+    cases = [(state, "cut"), (state, "flipped"), (folder / "transformer_2.step", "cut"), (settings, "cut")]
+    for path, how in [*cases, (folder / "transformer/diffusion_pytorch_model.safetensors", "flipped")]:
+        sound = path.read_bytes()
+        damage(path, how)
+        with pytest.raises(DataError, match=f"{path} is .*damaged"):
+            resume()
+        path.write_bytes(sound)
+
+    sound = settings.read_text()
+    settings.write_text(json.dumps({name: value for name, value in json.loads(sound).items() if name != "format"}))
+    with pytest.raises(OptionError, match="another release"):
+        resume()
+    settings.write_text(sound)
+    assert weights(resume()) and steps == [0, 1, 0, 1, 1]
+
+
+def test_every_window_is_used_and_no_clip_is_in_both_training_and_validation(checkpoint, tmp_path, monkeypatch):
+    clips, seen = write_clips(tmp_path / "clips", 2, frames=15), {"step": set(), "validate": set()}
+    for path in list(clips.iterdir()):
+        shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+
+    def watching(name, method):
+        def watched(self, *arguments):
+            seen[name] |= {draw.example.latents.stem for draw in arguments[-1]}
+            return method(self, *arguments)
+
+        return watched
+
+    for name in seen:
+        monkeypatch.setattr(trainer.Trainer, name, watching(name, getattr(trainer.Trainer, name)))
+    options = TrainOptions(**SETTINGS | {"steps": 2, "validation_clips": 1}, cache_dir=tmp_path / "cache")
+    train(str(checkpoint("wan2.1")), clips, tmp_path / "out", options)
+    assert len(seen["step"]) == len(seen["validate"]) == 3
+    assert {name[:40] for name in seen["step"]}.isdisjoint(name[:40] for name in seen["validate"])
+
+
+def test_a_caption_that_is_too_long_is_cut_only_when_asked(checkpoint, tmp_path):
+    clips = write_clips(tmp_path / "clips", 1, frames=5)
+    (caption,) = clips.glob("*.txt")
+    caption.write_text("red " * 600)
+    options = SETTINGS | {"steps": 1, "validation_clips": 0, "cache_dir": tmp_path / "cache"}
+    with pytest.raises(DataError, match=f"{caption.stem}.* tokens long.*--truncate-captions"):
+        train(str(checkpoint("wan2.1")), clips, tmp_path / "out", TrainOptions(**options))
+    train(str(checkpoint("wan2.1")), clips, tmp_path / "out", TrainOptions(**options, truncate_captions=True))
+    assert changed(checkpoint("wan2.1"), tmp_path / "out")
 
 
 def test_a_model_that_cannot_fit_is_refused_with_its_need(run, monkeypatch):
