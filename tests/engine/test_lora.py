@@ -1,15 +1,18 @@
 """A LoRA in each spelling gives the latents of a checkpoint to which it was added by hand."""
 
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from compare import error
-from hub import serving_hub
+from hub import serve_hub
 from splitreel import CheckpointError, Engine, OptionError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions, Lora
@@ -156,16 +159,20 @@ def test_a_file_must_be_aimed_on_two_transformers_and_changes_the_fingerprint(ch
 
 
 def test_a_file_on_the_hub_is_fetched_alone_and_pinned(checkpoint, tmp_path):
-    files = {"four steps/high.safetensors": b"weights", "other.safetensors": b"not wanted"}
+    (tmp_path / "repo/four steps").mkdir(parents=True)
+    (tmp_path / "repo/four steps/high.safetensors").write_text("weights")
+    (tmp_path / "repo/other.safetensors").write_text("not wanted")
     program = f"""
 from splitreel.checkpoints.checkpoint import Checkpoint, EngineOptions
-options = EngineOptions(model="{checkpoint("a14b")}", lora="maker/tiny/four steps/high.safetensors:0.5@high")
+options = EngineOptions(model="{checkpoint("a14b")}", lora="maker/model/four steps/high.safetensors:0.5@high")
 (lora,) = Checkpoint.open(Checkpoint.open(options).pinned(options)).loras
 print(lora.pinned.file, lora.pinned.strength, lora.transformer, lora.path.read_text())
 """
-    output, commit, fetched = serving_hub(files, program, tmp_path)
-    assert output == f"hf://maker/tiny@{commit}/four steps/high.safetensors 0.5 transformer weights"
-    assert fetched == {"four steps/high.safetensors"}
+    with serve_hub(tmp_path / "repo", tmp_path / "home") as hub:
+        output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | hub.environment, text=True)
+    (commit,) = hub.commits[hub.model]
+    assert output.strip() == f"hf://maker/model@{commit}/four steps/high.safetensors 0.5 transformer weights"
+    assert set(hub.fetched) == {"four steps/high.safetensors"}
 
 
 @pytest.mark.parametrize("seed", range(30))

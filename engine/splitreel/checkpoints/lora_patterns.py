@@ -5,7 +5,7 @@ import re
 import time
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 PLAIN_NAME = re.compile(r"[\w.]+")
 LONGEST_PATTERN = 10_000

@@ -17,7 +17,7 @@ from splitreel.training.stills import STILL_SUFFIXES
 log = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".mpg", ".mpeg", ".gif"}
-VIDEO_SUFFIXES |= {".ts", ".mts", ".m2ts", ".flv", ".ogv", ".3gp", ".3g2", ".mxf", ".vob", ".dv", ".y4m", ".apng"}
+VIDEO_SUFFIXES |= {".ts", ".mts", ".m2ts", ".flv", ".ogv", ".3gp", ".3g2", ".mxf", ".vob", ".dv", ".apng"}
 CLIP_SUFFIXES = VIDEO_SUFFIXES | STILL_SUFFIXES
 TEXT_SUFFIXES = {"", ".txt", ".md", ".json", ".jsonl", ".csv"}
 FILE_COLUMNS = ("filename", "file", "video", "videopath", "videofile", "filepath", "path", "clip")
@@ -125,7 +125,8 @@ def _read(path: Path, encoding: str | None) -> str:
         raise DataError(f"{path} could be {readings}: save it as UTF-8 with a byte-order mark")
     if (text := other if text is None else text) is None:
         tried = f"UTF-8, UTF-16 or {encoding}" if encoding else "UTF-8, or UTF-16 with a byte-order mark"
-        raise DataError(f"{path} is not {tried}: save it as UTF-8, or give its --encoding (gbk, shift_jis, cp1252...)")
+        problem = f"has NUL bytes, and is not text in {tried}" if b"\0" in data else f"is not {tried}"
+        raise DataError(f"{path} {problem}: save it as UTF-8, or give its --encoding (gbk, shift_jis, cp1252...)")
     return text.removeprefix("\ufeff")
 
 
@@ -134,8 +135,8 @@ def _decoded(data: bytes, encoding: str) -> str | None:
         text = data.decode(encoding)
     except UnicodeError:
         return None
-    # Unmarked UTF-16 and ISO-2022 can be valid UTF-8, and then have these control characters.
-    return None if "\0" in text or "\x1b" in text else text
+    # Unmarked UTF-16 and ISO-2022 can be valid UTF-8, and then have NULs or this escape sequence.
+    return None if "\0" in text or "\x1b$" in text else text
 
 
 def _columns(names: Iterable[str], place: str) -> tuple[int, int] | None:

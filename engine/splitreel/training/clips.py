@@ -8,12 +8,10 @@ from typing import cast
 
 import numpy as np
 
-from splitreel.errors import GenerationError
 from splitreel.observer import Frames
 from splitreel.request import ResolvedRequest
-from splitreel.training.probe import ClipFacts, probe, unreadable
+from splitreel.training.probe import ClipFacts, probe, reading, unreadable
 from splitreel.training.stills import STILL_SUFFIXES, image_kind, read_still
-from splitreel.video.mp4 import ffmpeg
 
 REFERENCE_WHITE = 203  # nits; ITU-R BT.2408 puts SDR's white here in an HDR picture
 PEAK_NITS = {"arib-std-b67": 1000, "smpte2084": 10_000}  # HLG and PQ
@@ -51,26 +49,21 @@ def read_windows(path: Path, size: ResolvedRequest, frame_multiple: int) -> Iter
 
 
 def _frames(path: Path, size: ResolvedRequest) -> Iterator[Frames]:
-    if path.suffix.lower() in STILL_SUFFIXES and _is_plain_still(path):
+    kind, animated = image_kind(path) if path.suffix.lower() in STILL_SUFFIXES else (None, False)
+    # Pillow reads ICC profiles, and ffmpeg reads the video colour tags that PNG and AVIF may have in their place.
+    if kind and not animated and not (kind in ("PNG", "AVIF") and _colour_conversion(probe(path))):
         yield from read_still(path, size.width, size.height)
         return
     facts = probe(path)
+    if animated and facts.single_frame:
+        raise unreadable(path, f"only the first frame of this animated {kind} can be read: convert it to a video")
     # ffmpeg itself applies the rotation, the edit list and the range, and passes over cover art.
     picture = ["-an", "-sn", "-vf", ",".join(_filters(facts, size)), "-fps_mode", "passthrough", "-f", "rawvideo"]
     frame_bytes = size.height * size.width * 3
-    try:
-        with ffmpeg("-xerror", *facts.input_arguments, *picture, "pipe:1") as (_, output):
-            frames = BufferedReader(cast(RawIOBase, output))
-            while len(data := frames.read(frame_bytes)) == frame_bytes:
-                yield np.frombuffer(data, np.uint8).reshape(size.height, size.width, 3)
-    except GenerationError as error:
-        raise unreadable(path, error) from error
-
-
-def _is_plain_still(path: Path) -> bool:
-    """Pillow reads ICC profiles, and ffmpeg reads the video colour tags that PNG and AVIF may have in their place."""
-    kind, animated = image_kind(path)
-    return not animated and not (kind in ("PNG", "AVIF") and _colour_conversion(probe(path)))
+    with reading(path, "-xerror", *facts.input_arguments, *picture, "pipe:1") as (output, _):
+        frames = BufferedReader(cast(RawIOBase, output))
+        while len(data := frames.read(frame_bytes)) == frame_bytes:
+            yield np.frombuffer(data, np.uint8).reshape(size.height, size.width, 3)
 
 
 def _filters(facts: ClipFacts, size: ResolvedRequest) -> Iterator[str]:

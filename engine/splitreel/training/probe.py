@@ -1,10 +1,12 @@
 """Asks ffmpeg what a clip's metadata says, and refuses a file that is cut short."""
 
+import contextlib
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from splitreel.errors import DataError, GenerationError
 from splitreel.video.mp4 import ffmpeg
@@ -21,6 +23,8 @@ COLOUR = re.compile(r"^\[Parsed_showinfo.* color_space:(\S+) color_primaries:(\S
 VIDEO_STREAM = re.compile(r"^\[info\] +Stream #0:\d+.*?: Video: (\w+)(.*)", re.MULTILINE)
 ALPHA_FORMATS = re.compile(r"^(yuva|ya\d|gbrap|pal8)|rgba|bgra|argb|abgr|ayuv|vuya")
 LARGEST_OGG_PAGE = 65_307
+ASF_HEADER, ASF_FILE_PROPERTIES = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("a1dcab8c47a9cf11")
+MXF_HEADER = bytes.fromhex("060e2b34020501010d0102010102")
 
 
 class ClipFacts(NamedTuple):
@@ -67,17 +71,24 @@ def probe(path: Path) -> ClipFacts:
     return ClipFacts(int(width), int(height), matrix, primaries, transfer, has_alpha, len(frames) == 1, source)
 
 
-def _report(path: Path, source: list[str]) -> str:
-    describe = ["-an", "-sn", "-vf", "trim=end_frame=2,showinfo=checksum=0", "-f", "null", "-"]
-    every_packet = ["-map", "0:v", "-map", "0:a?", "-c", "copy", "-f", "null", "-"]
+@contextlib.contextmanager
+def reading(path: Path, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """Runs ffmpeg on a clip, and gives its output and log. A failure quotes the first error, which is the cause."""
     with tempfile.TemporaryFile() as log:
         try:
-            with ffmpeg("-loglevel", "repeat+level+info", "-nostats", *source, *describe, *every_packet, log=log):
-                pass
+            with ffmpeg("-loglevel", "repeat+level+info", "-nostats", *arguments, log=log) as (_, output):
+                yield output, log
         except GenerationError as error:
             log.seek(0)
             first = re.search(r"\[(?:error|fatal)\] (.*)", log.read().decode(errors="replace"))
             raise unreadable(path, first[1] if first else error) from error
+
+
+def _report(path: Path, source: list[str]) -> str:
+    describe = ["-an", "-sn", "-vf", "trim=end_frame=2,showinfo=checksum=0", "-f", "null", "-"]
+    every_packet = ["-map", "0:v", "-map", "0:a?", "-c", "copy", "-f", "null", "-"]
+    with reading(path, *source, *describe, *every_packet) as (output, log):
+        output.read()  # There is none, so this waits until ffmpeg ends.
         log.seek(0)
         return log.read().decode(errors="replace")
 
@@ -85,7 +96,7 @@ def _report(path: Path, source: list[str]) -> str:
 def _has_its_end(path: Path) -> bool:
     """Checks the containers in which ffmpeg takes the end of the file for the end of the video."""
     with path.open("rb") as file:
-        head, size = file.read(400), file.seek(0, os.SEEK_END)
+        head, size = file.read(2**16), file.seek(0, os.SEEK_END)
         file.seek(max(0, size - LARGEST_OGG_PAGE))
         tail = file.read()
     if head.startswith(b"GIF8"):  # It ends with an empty block and a semicolon.
@@ -96,7 +107,12 @@ def _has_its_end(path: Path) -> bool:
     if head.startswith(b"OggS"):  # The last page has the end-of-stream flag, and lists its segments' lengths.
         page = tail[tail.rfind(b"OggS\0") :]
         return len(page) > 26 and bool(page[5] & 4) and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
+    if head.startswith(ASF_HEADER) and (at := head.find(ASF_FILE_PROPERTIES)) > 0:  # A WMV states its length too.
+        return int.from_bytes(head[at + 40 : at + 48], "little") <= size
+    if head.startswith(MXF_HEADER):  # The header says where the footer is, after a length of 1 to 9 bytes.
+        value = 17 + (head[16] - 128 if head[16] > 128 else 0)
+        return int.from_bytes(head[value + 24 : value + 32], "big") < size
     for start, packet in ((0, 188), (4, 192)):  # MPEG-TS and M2TS have packets of one size, each starting with G.
-        if head[start::packet] == b"GGG":
+        if head[start::packet][:3] == b"GGG":
             return size % packet == 0
     return True

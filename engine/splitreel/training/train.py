@@ -70,7 +70,9 @@ def train(model: str, data: Path, out: Path, options: TrainOptions) -> None:
         shards = {name: run.decide_shards(name) for name in run.names}
         dataset = run.encode()
         for name in run.names:
-            if not run.progress.finished(name).exists():
+            if run.progress.finished(name).exists():
+                run.progress.finished_files(name)  # Damage is reported now, before more hours of training.
+            else:
                 run.fit(name, dataset, shards[name])
         run.publish()
 

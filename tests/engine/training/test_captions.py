@@ -55,7 +55,7 @@ def test_captions_are_read_as_people_and_spreadsheets_save_them(folder, seed):
 def test_another_encoding_is_refused_until_it_is_named(folder, encoding):
     (folder / "a.txt").write_bytes("赤い猫 2".encode(encoding))
     (folder / "sub/B 2.txt").write_text("青い犬", "utf-8")
-    with pytest.raises(DataError, match=r"a\.txt is not UTF-8.*--encoding"):
+    with pytest.raises(DataError, match=r"a\.txt .*is not .*UTF-8.*--encoding"):
         found(folder)
     assert found(folder, encoding) == {"a.mp4": "赤い猫 2", "sub/B 2.MOV": "青い犬"}
 

@@ -203,10 +203,10 @@ def test_windows_cover_the_whole_clip(tmp_path, count, starts, length):
     assert [numbers(window) for window in found] == [list(range(start, start + length)) for start in starts]
 
 
-@pytest.mark.parametrize("suffix", ["mkv", "webm", "mp4", "avi", "gif", "ogv", "ts", "jpg", "png"])
+@pytest.mark.parametrize("suffix", ["mkv", "webm", "mp4", "avi", "gif", "ogv", "ts", "wmv", "mxf", "jpg", "png"])
 def test_a_file_that_is_cut_short_is_refused_by_name(tmp_path, suffix):
     still = suffix in ("jpg", "png")
-    sound = () if still or suffix == "gif" else ("-f", "lavfi", "-i", "sine=d=2")
+    sound = () if still or suffix == "gif" else ("-f", "lavfi", "-i", "sine=d=2:r=48000")
     options = ("-frames:v", 1) if still else ("-movflags", "+faststart") if suffix == "mp4" else ()
     path = convert(tmp_path / f"a.{suffix}", "-f", "lavfi", "-i", "testsrc=s=64x48:d=2", *sound, *options)
     assert len(windows(path, num_frames=17)) == (1 if still else 2)

@@ -187,6 +187,7 @@ def damage(path, how):
     path.write_bytes(data[: len(data) // 2] if how == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
 
 
+@pytest.mark.long
 def test_damaged_cache_files_are_made_again(checkpoint, data, tmp_path):
     options = TrainOptions(**SETTINGS | {"steps": 1}, cache_dir=tmp_path / "cache")
     train(str(checkpoint("wan2.1")), data, tmp_path / "first", options)
