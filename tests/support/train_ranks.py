@@ -14,7 +14,8 @@ step = Trainer.step
 
 
 def stopping(self, number, draws):
-    if number == 0 and self._accelerator.process_index == 1:
+    # This step ends with a validation, which must leave the weights sharded for the save.
+    if number == 1 and self._accelerator.process_index == 1:
         signal.raise_signal(signal.SIGINT)
     return step(self, number, draws)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from splitreel.errors import GenerationError
@@ -118,6 +119,9 @@ class Trainer:
             with self._accelerator.autocast():
                 velocity = self.student(batch.noisy, batch.sigmas, batch.texts, Runtime())
             total += F.mse_loss(velocity, batch.noise - batch.clean)
+        if isinstance(self.student, FSDPModule):
+            # FSDP keeps the outermost weights whole until a backward pass, and `state` needs their shards.
+            self.student.reshard()
         return self._accelerator.reduce(total, "sum").item() / len(draws)
 
     def state(self) -> dict[str, Tensor]:
