@@ -15,7 +15,7 @@ disable_created_metrics()
 
 SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600)
 FAILURES: tuple[str, ...] = ("nan", "out_of_memory", "worker_lost", "disk_full", "storage_error", "encoding_failed")
-FAILURES += ("model_changed", "invalid_request")
+FAILURES += ("model_changed", "invalid_request", "damaged", "internal_error")
 
 jobs = Gauge("splitreel_jobs", "Unfinished jobs.", ["status"])
 oldest_queued = Gauge("splitreel_oldest_queued_seconds", "The age of the oldest job that waits.")
@@ -36,6 +36,8 @@ worker_restarts = Counter("splitreel_worker_restarts", "Workers that died or hun
 device_memory = Gauge("splitreel_device_memory_bytes", "The peak of the last job completed on a device.", ["device"])
 data_free = Gauge("splitreel_data_free_bytes", "Free space in the data folder.")
 webhooks = Counter("splitreel_webhooks", "Attempts to deliver a webhook.", ["outcome"])
+task_errors = Counter("splitreel_task_errors", "Errors in background tasks, which the log describes.", ["task"])
+bad_key_lines = Gauge("splitreel_key_file_bad_lines", "Lines of the key file that are disabled.")
 http_requests = Counter("splitreel_http_requests", "Requests answered.", ["method", "route", "status"])
 http_seconds = Histogram("splitreel_http_seconds", "Until a response begins.", ["method", "route"], buckets=SECONDS)
 Info("splitreel_build", "Versions.").info({"version": splitreel.__version__, "python": platform.python_version()})

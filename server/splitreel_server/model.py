@@ -1,9 +1,13 @@
 """The served model as the API process knows it: from its configuration and tokenizer, without torch."""
 
+import hashlib
+
+from splitreel.card import CardFile
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.placement.planner import Planner, plan_ranks
 from splitreel.placement.ranks.modes import Parallel
 from splitreel.request import ResolvedRequest, VideoRequest
+from splitreel_server.jobs.record import Record
 from splitreel_server.rewriting.rewriter import Rewriter
 from splitreel_server.settings import ServeSettings
 
@@ -12,14 +16,24 @@ class ServedModel:
     def __init__(self, settings: ServeSettings) -> None:
         self._checkpoint = checkpoint = Checkpoint.open(settings)
         self._planners: dict[int, list[Planner]] = {}  # each worker's, by rank
-        self.options = checkpoint.pinned(settings.model_copy(update={"devices": settings.worker_devices(0)}))
+        pinned = checkpoint.pinned(settings.model_copy(update={"devices": settings.worker_devices(0)}))
+        # A prompt's words are checked when its job is accepted. A job that an earlier release accepted must still run.
+        limits = checkpoint.card.limits.model_copy(update={"prompt_words": ()})
+        workers_card = CardFile(defaults=checkpoint.card.defaults, limits=limits)
+        self.options = pinned.model_copy(update={"model_card": workers_card})
         self._parallel = Parallel.choose(self.options, checkpoint)
         self.card = checkpoint.card
         self.fingerprint = checkpoint.fingerprint
+        self.demo_variant = _demo_variant(checkpoint) if settings.model == "demo" else None
         own_name = settings.model if checkpoint.location.commit else checkpoint.location.folder.name
         self.names = list(dict.fromkeys([own_name, *settings.served_model_name]))
         self.rewriter = Rewriter(settings, self.card) if settings.prompt_rewriter else None
         checkpoint.count_tokens("")  # a broken tokenizer stops the start, not the first request
+
+    def can_finish(self, record: Record) -> bool:
+        """The demo is a part of Splitreel, so a demo job runs on whichever version of it is installed."""
+        same_demo = self.demo_variant is not None and record.demo_variant == self.demo_variant
+        return same_demo or self._checkpoint.same_model(record.fingerprint)
 
     def report_budget(self, worker: int, device: str, dtype: str, budget: int) -> None:
         self._planners[worker] = Planner.for_ranks(self._checkpoint, device, dtype, budget, self._parallel)
@@ -34,3 +48,11 @@ class ServedModel:
         if planners := list(self._planners.values()):
             plan_ranks(min(planners, key=lambda ranks: ranks[0].budget or 0), resolved)
         return resolved
+
+
+def _demo_variant(checkpoint: Checkpoint) -> str:
+    """Identifies what the operator has added to the demo. Unlike the fingerprint, it leaves the weights out."""
+    additions = [lora.identity() for lora in checkpoint.loras]
+    if checkpoint.fp8:
+        additions.append("fp8")
+    return hashlib.sha256(repr(additions).encode()).hexdigest()[:40] if additions else "plain"

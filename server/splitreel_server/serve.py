@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import get_args
 
@@ -22,11 +22,13 @@ from splitreel_server.api.app import create_app
 from splitreel_server.api.connections import HttpServer
 from splitreel_server.api.following import StreamAborted
 from splitreel_server.api.keys import Keys
+from splitreel_server.jobs import housekeeping
 from splitreel_server.jobs.folder import DataFolder
 from splitreel_server.jobs.ledger import Ledger, StorageError
 from splitreel_server.jobs.queue import JobQueue
 from splitreel_server.model import ServedModel
 from splitreel_server.settings import ServeSettings
+from splitreel_server.tasks import repeat
 from splitreel_server.workers.cluster import Cluster, connect
 from splitreel_server.workers.link import local_worker
 from splitreel_server.workers.protocol import Start
@@ -55,7 +57,8 @@ def serve(settings: ServeSettings) -> None:
     except* (SplitreelError, StorageError) as failures:
         raise OptionError(str(failures.exceptions[0])) from failures
     finally:
-        ledger.store.close()
+        ledger.database.close()
+        ledger.folder.close()
 
 
 def _starts(settings: ServeSettings, model: ServedModel, cluster: Cluster | None) -> Iterator[Start]:
@@ -74,8 +77,10 @@ async def _run(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     listener = _listen(settings)  # first, so that a server that cannot start fails no job
-    jobs = JobQueue(ledger, settings, model.fingerprint)
+    jobs = JobQueue(ledger, settings, model)
     await jobs.adopt(None if settings.dtype == "auto" else settings.dtype)
+    if not ledger.database.upgrading:  # An upgrade waits for a worker, which may yet refuse the model.
+        ledger.begin_changes()
 
     async with asyncio.TaskGroup() as tasks:
         launch = local_worker if cluster is None else cluster.worker
@@ -87,11 +92,9 @@ async def _run(
         http = HttpServer(app)
         tasks.create_task(http.serve([listener]))
         workers = [tasks.create_task(each.run()) for each in supervisors]
-        chores = [tasks.create_task(jobs.keep_house())]
-        if settings.webhook_url is not None:
-            chores.append(
-                tasks.create_task(webhooks.deliver_forever(jobs, str(settings.webhook_url), settings.webhook_key))
-            )
+        chores = [tasks.create_task(_do_chores(jobs))]
+        if keys is not None:
+            chores.append(tasks.create_task(repeat("key file", keys.reload, pause_seconds=0.5)))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("serving %s at http://%s:%d", model.names[0], host, listener.getsockname()[1])
         log.info("%d unfinished jobs in %s", len(jobs.active), ledger.folder.root)
@@ -109,6 +112,20 @@ async def _run(
         http.should_exit = True
         for task in workers + chores:
             task.cancel()
+
+
+async def _do_chores(jobs: JobQueue) -> None:
+    """Repeats each chore, whether it returned or failed. They all write, so they wait until that is allowed."""
+    settings = jobs.settings
+    chores: dict[str, Callable[[], Awaitable[None]]] = {
+        "reserve": partial(housekeeping.keep_reserve, jobs),
+        "progress": partial(housekeeping.save_work, jobs),
+        "expiry": partial(housekeeping.expire_jobs, jobs),
+    }
+    if settings.webhook_url is not None:
+        chores["webhooks"] = partial(webhooks.deliver_forever, jobs, str(settings.webhook_url), settings.webhook_key)
+    await jobs.ledger.changing.wait()
+    await asyncio.gather(*(repeat(name, chore, pause_seconds=1) for name, chore in chores.items()))
 
 
 def _listen(settings: ServeSettings) -> socket.socket:

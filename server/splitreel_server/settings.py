@@ -57,7 +57,9 @@ class ServeSettings(RewriterSettings, EngineOptions):
     )
 
     api_key: tuple[str, ...] = Field((), repr=False, description="A key that clients must send. Repeatable.")
-    api_key_file: Path | None = Field(None, description="A file of keys, one a line. Edits apply within a second.")
+    api_key_file: Path | None = Field(
+        None, description="Keys, one a line, each with an optional owner=NAME. Edits apply within a second."
+    )
     cors_origins: tuple[str, ...] = Field((), description="Origins whose pages may use the API. Repeatable.")
     webhook_url: HttpUrl | None = Field(None, repr=False, description="Where to announce jobs that end.")
     webhook_secret: str | None = Field(None, repr=False, description="Signs the webhooks.")

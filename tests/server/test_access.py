@@ -1,3 +1,4 @@
+import asyncio
 import re
 import time
 
@@ -5,7 +6,9 @@ import httpx
 import pytest
 
 from server import PROMPT, QUICK, Server, until
-from splitreel_server.api import keys
+from splitreel_server.api.sessions import COOKIE_SECONDS, Sessions
+from splitreel_server.jobs.folder import DataFolder
+from splitreel_server.jobs.ledger import Ledger
 
 
 @pytest.fixture(scope="module")
@@ -43,21 +46,37 @@ def test_a_cookie_stands_for_its_key_until_that_is_rotated(guarded):
     cookie, *attributes = answer.headers["set-cookie"].split("; ")
     assert {"HttpOnly", "SameSite=strict"} <= set(attributes) and "filed" not in cookie
     assert status(guarded, cookie=cookie) == 200
-    assert (
-        status(guarded, cookie=cookie.replace("=1", "=2")) == status(guarded, "/session", "POST", cookie=cookie) == 401
-    )
+    assert status(guarded, cookie=cookie[:-1]) == status(guarded, "/session", "POST", cookie=cookie) == 401
 
     guarded.log_path.with_name("keys").write_text("rotated\n")
     until(lambda: status(guarded, authorization="Bearer rotated") == 200)
     assert status(guarded, cookie=cookie) == status(guarded, authorization="Bearer filed") == 401
 
 
-def test_a_cookie_expires(monkeypatch):
-    ring = keys.Keys(("key",), None)
-    cookie, later = ring.cookie_for("key"), time.time() + keys.COOKIE_SECONDS + 1
-    assert ring.accepts_cookie(cookie)
+def test_a_cookie_expires(tmp_path, monkeypatch):
+    sessions = Sessions(Ledger(DataFolder(tmp_path, 0)))
+    token, later = asyncio.run(sessions.open("digest")), time.time() + COOKIE_SECONDS + 1
+    assert sessions.digest_of_key(token) == "digest"
     monkeypatch.setattr(time, "time", lambda: later)
-    assert not ring.accepts_cookie(cookie)
+    assert sessions.digest_of_key(token) is None
+
+
+def test_signing_out_ends_every_copy_of_that_cookie_and_no_other_session(guarded, tmp_path):
+    def sign_in(client, server):
+        answer = client.post(f"{server.url}/session", headers={"Authorization": "Bearer first"})
+        return answer.headers["set-cookie"].partition(";")[0]
+
+    with Server(tmp_path, "--api-key", "first").start(ready=False) as server, httpx.Client(trust_env=False) as browser:
+        kept = sign_in(httpx.Client(trust_env=False), server)
+        sign_in(browser, guarded)
+        copied = sign_in(browser, server)
+        assert [browser.get(f"{each.url}/v1/videos").status_code for each in (server, guarded)] == [200, 200]
+        browser.delete(f"{server.url}/session")
+        assert [browser.get(f"{each.url}/v1/videos").status_code for each in (server, guarded)] == [401, 200]
+        assert status(server, cookie=copied) == status(guarded, cookie=kept) == 401
+        server.kill()
+        server.start(ready=False)
+        assert (status(server, cookie=copied), status(server, cookie=kept)) == (401, 200)
 
 
 def test_only_a_named_origin_may_use_the_api(guarded):

@@ -90,7 +90,8 @@ def test_curl_gets_the_mp4_from_one_call_and_the_file_has_ranges(demo, tmp_path)
 @pytest.mark.parametrize("size", ["832x480", "832*480", "832X480", " 832 × 480 "])
 def test_every_spelling_of_a_request_is_the_same_request(demo, size):
     fields = {
-        "prompt": "red 狐 & 🦊 = a+b",
+        "prompt": "A Red circle",
+        "user": "red 狐 & 🦊 = a+b",
         "size": size,
         "seconds": "5",
         "seed": str(2**63 - 1),
@@ -106,14 +107,15 @@ def test_every_spelling_of_a_request_is_the_same_request(demo, size):
     ]
     expected = {"prompt": fields["prompt"], "width": 832, "height": 480, "num_frames": 81, "seed": 2**63 - 1, "fps": 16}
     for answer in answers:
+        assert answer.json()["user"] == fields["user"]
         assert expected.items() <= answer.json()["request"].items() == answers[0].json()["request"].items()
 
 
 def test_a_form_that_curl_did_not_escape_is_still_utf8(demo):
     answer = post(
-        demo, content="prompt=red 狐 é".encode(), headers={"Content-Type": "application/x-www-form-urlencoded"}
+        demo, content="prompt=red&negative_prompt=狐 é".encode(), headers={"Content-Type": "application/x-www-form-urlencoded"}
     )
-    assert answer.json()["prompt"] == "red 狐 é"
+    assert answer.json()["request"]["negative_prompt"] == "狐 é"
 
 
 def test_seconds_become_the_nearest_frame_count_and_come_back(demo):
@@ -203,13 +205,13 @@ def test_one_idempotency_key_makes_one_job_across_clients_and_restarts(tmp_path)
 
 
 def test_the_api_process_imports_no_torch_and_logs_no_prompt(demo):
-    job_id = demo.create(prompt="a secret circle", **QUICK)
+    job_id = demo.create(prompt="a yellow circle", negative_prompt="secret", user="secret")
     demo.video(job_id)
     demo.http.post("/v1/videos", json={"prompt": "a secret circle", "seed": "x"})
     libraries = {Path(region.path).name for region in psutil.Process(demo.process.pid).memory_maps()}
     assert any("pydantic" in name for name in libraries) and not any("torch" in name for name in libraries)
     assert demo.log(job_id) == ["accepted", "started", "completed"]
-    assert "secret" not in demo.log_path.read_text()
+    assert not [word for word in ("secret", "yellow") if word in demo.log_path.read_text()]
 
 
 def test_the_metrics_follow_a_job_with_bounded_labels(demo):

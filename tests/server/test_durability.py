@@ -18,19 +18,12 @@ import torch
 from imageio_ffmpeg import get_ffmpeg_exe
 from safetensors.torch import load_file, save_file
 
+from data_folders import FAULTS, refusal, sql
 from server import LONG_DECODE, LONG_DENOISE, PROMPT, QUICK, Server, until
-
-FAULTS = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/faults")}
 
 
 def resumed_steps(server, job_id):
     return [int(step) for step in re.findall(r"resumed after step (\d+)", " ".join(server.log(job_id)))]
-
-
-def refusal(server, *more):
-    result = subprocess.run(server.command(*more), capture_output=True, text=True, timeout=60)
-    assert result.returncode == 2, result.stderr
-    return result.stderr.splitlines()[-1]
 
 
 def test_a_job_resumes_after_each_kind_of_stop_and_gives_the_same_video(tmp_path):
@@ -51,46 +44,55 @@ def test_a_job_resumes_after_each_kind_of_stop_and_gives_the_same_video(tmp_path
         assert server.metric("splitreel_worker_restarts_total") == 1
         server.kill()
 
+        ((stats,),) = sql(server.data, "SELECT stats FROM jobs WHERE id = ?", job_id)
         server.start()
         assert server.video(job_id) == server.video(server.create(**LONG_DENOISE)) and server.video(behind)
+        assert server.job(job_id)["stats"]["seconds"]["denoise"] > json.loads(stats)["seconds"]["denoise"] > 0
         first, second, third = resumed_steps(server, job_id)
         assert 10 <= first < second < third
 
 
 @pytest.mark.long
-def test_state_from_another_version_restarts_the_job(tmp_path):
+def test_a_damaged_state_restarts_its_job_and_a_damaged_row_fails_only_its_own(tmp_path):
+    request = QUICK | {"num_inference_steps": 200}
     with Server(tmp_path) as server:
-        job_id = server.create(**LONG_DENOISE)
+        job_id, bad_row, bad_state = server.create(**request), server.create(**QUICK), server.create(**QUICK)
         server.await_job(job_id, lambda job: job["step"] >= 5)
         server.kill(signal.SIGTERM)
         (path,) = server.data.glob("work/*/state.safetensors")
-        state = {key.replace("splitreel 0", "splitreel 9"): torch.zeros_like(t) for key, t in load_file(path).items()}
-        save_file(state, path)
-        server.start()
-        assert server.video(job_id) == server.video(server.create(**LONG_DENOISE))
-        assert any("another version" in line for line in server.log(job_id))
+        data = path.read_bytes()
+        path.write_bytes(data[:-4096] + bytes(4096))
+        sql(server.data, "UPDATE jobs SET request = CAST(x'ff' AS TEXT) || request WHERE id = ?", bad_row)
+        server.start(ready=False)
+        (server.data / "work" / bad_state / "state.safetensors").mkdir(parents=True)
+        assert server.video(job_id) == server.video(server.create(**request)) and server.video(bad_state)
+        assert any("damaged" in line for line in server.log(job_id))
+        assert server.job(bad_row)["error"]["code"] == "damaged" and "damaged" in server.log(bad_row)[-1]
+        assert [job["id"] for job in server.http.get("/v1/videos?status=failed").json()["data"]] == [bad_row]
 
 
 def test_faults_in_a_worker_cost_only_the_job_that_causes_them(tmp_path):
     with Server(tmp_path, "--hang-timeout", 3, environment=FAULTS) as server:
         hang, oom, crash, behind = (
-            server.create(prompt=f"red {text}", **QUICK) for text in ("hang", "oom", "crash", "circle")
+            server.create(negative_prompt=fault, **QUICK) for fault in ("hang", "oom", "crash", "")
         )
         assert server.video(hang) and any("no progress" in line for line in server.log(hang))
-        assert server.await_end(oom)["error"]["code"] == "out_of_memory"
+        assert server.job(hang)["stats"]["seconds"]["denoise"] > 3  # The try that hung is counted too.
+        assert (job := server.await_end(oom))["error"]["code"] == "out_of_memory"
+        assert job["step"] == 1 and job["stats"]["seconds"]["denoise"] > 0
         error = server.await_end(crash)["error"]
         assert error["code"] == "worker_lost" and "signal 9" in error["message"]
         assert server.log(crash).count("started") == 3 and server.video(behind)
         assert re.findall(r"restarts in (\S+) s", " ".join(server.log())) == ["0.25", "0.25", "0.5", "1"]
 
         server.workers()[0].suspend()
-        assert server.video(server.create(prompt="red circle", **QUICK)) == server.video(behind)
+        assert server.video(server.create(**QUICK)) == server.video(behind)
 
 
 @pytest.mark.long
 def test_a_cuda_error_restarts_the_worker_and_a_restart_of_the_server_is_no_try(tmp_path):
     with Server(tmp_path, environment=FAULTS) as server:
-        job_id = server.create(prompt="red cuda", **QUICK)
+        job_id = server.create(negative_prompt="cuda", **QUICK)
         until(lambda: server.metric("splitreel_worker_restarts_total") == 2)
         until(lambda: server.job(job_id)["status"] == "queued")
         server.kill()
@@ -129,19 +131,19 @@ def test_deleting_and_expiry_leave_no_trace_of_the_prompt(tmp_path):
 
     with Server(tmp_path) as server:
         deleted, expiring = (
-            server.create(prompt=f"{word} " * 400 + "red", **QUICK) for word in ("firstsecret", "secondsecret")
+            server.create(prompt=f"{word} " * 400, user=word, **QUICK) for word in ("yellow", "triangle")
         )
         server.video(expiring)
-        assert traces("firstsecret")
+        assert traces("yellow")
         server.http.delete(f"/v1/videos/{deleted}")
-        assert not traces("firstsecret") and traces("secondsecret")
+        assert not traces("yellow") and traces("triangle")
         server.kill()
         server.start("--ttl", 3600, ready=False)
         assert (job := server.job(expiring))["expires_at"] == job["completed_at"] + 3600
         server.kill()
         server.start("--ttl", 1, ready=False)
         until(lambda: server.http.get(f"/v1/videos/{expiring}").status_code == 404 and not server.files())
-        assert not traces("secondsecret")
+        assert not traces("triangle")
 
 
 @pytest.mark.long
@@ -197,7 +199,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_a_disk_that_fills_fails_one_job_pauses_the_rest_and_spares_the_videos(small_disk, tmp_path_factory):
+def test_a_disk_that_fills_pauses_the_jobs_and_spares_the_videos(small_disk, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("log"), "--min-free", "8MiB")
     server.data = small_disk
     with server:
@@ -206,7 +208,7 @@ def test_a_disk_that_fills_fails_one_job_pauses_the_rest_and_spares_the_videos(s
         caught, behind = server.create(**LONG_DECODE), server.create(**QUICK)
         server.await_job(caught, lambda job: job["stage"] == "decode")
         subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], capture_output=True)
-        assert server.await_end(caught)["error"]["code"] == "disk_full"
+        assert server.await_job(caught, lambda job: job["status"] != "in_progress")["status"] == "queued"
 
         subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/more", "bs=4k"], capture_output=True)
         answer = server.http.post("/v1/videos", json={"prompt": PROMPT})
@@ -215,12 +217,13 @@ def test_a_disk_that_fills_fails_one_job_pauses_the_rest_and_spares_the_videos(s
         assert server.http.delete(f"/v1/videos/{spare}").status_code == 200
         assert server.job(behind)["status"] == "queued"
         (small_disk / "filler").unlink()
-        assert server.video(behind) == video
+        assert server.video(caught) and server.video(behind) == video
 
 
+@pytest.mark.long
 def test_a_seeded_run_of_kills_and_cancels_loses_nothing(tmp_path):
     """FAULT_JOBS=200 is the full run, with 34 kills and more."""
-    count, draw = int(os.environ.get("FAULT_JOBS", 12)), random.Random(0)
+    count, draw = int(os.environ.get("FAULT_JOBS", 24)), random.Random(0)
     requests, stopped, kills = {}, {}, 0
     with Server(tmp_path, "--save-every", 0.05) as server:
         while len(requests) < count:

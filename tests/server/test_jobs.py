@@ -49,6 +49,7 @@ def test_a_cancel_frees_the_worker_within_a_step_without_restarting_it(demo):
     job = cancel(demo, slow)
     steps = demo.metric("splitreel_step_seconds_count")
     assert (job["status"], job["error"]["code"]) == ("failed", "cancelled") and cancel(demo, slow) == job
+    assert job["step"] >= 1 and job["stats"]["seconds"]["denoise"] > 0
     demo.video(behind)
     assert demo.metric("splitreel_step_seconds_count") - steps <= 1 + QUICK["num_inference_steps"]
     assert demo.metric("splitreel_worker_restarts_total") == 0 and not files_of(demo, slow)
@@ -105,6 +106,13 @@ def test_a_stream_whose_job_stops_or_restarts_is_broken_off(demo, fault):
     if fault == "kill":
         assert len(read_mp4(demo.http.get(f"/v1/videos/{job_id}/stream").content)) == 121
     assert "Traceback" not in demo.log_path.read_text()
+
+
+def test_a_stream_is_refused_where_a_break_could_not_be_seen(demo):
+    with raw_request(
+        demo, f"GET /v1/videos/{demo.create(**QUICK)}/stream HTTP/1.0\r\nHost: localhost\r\n\r\n"
+    ) as client:
+        assert client.recv(12) == b"HTTP/1.1 505"
 
 
 def test_clients_that_stall_or_leave_hold_nobody_up(demo):

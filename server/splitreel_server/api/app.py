@@ -1,5 +1,6 @@
 """The application: the video routes, the routes about the server itself, and errors in one form."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -15,20 +16,24 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from sqlalchemy.exc import DBAPIError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 import splitreel
 from splitreel.errors import RequestError
 from splitreel_server import metrics
-from splitreel_server.api.keys import COOKIE, COOKIE_SECONDS, Keys
+from splitreel_server.api.keys import Keys, bearer_digest
 from splitreel_server.api.middleware import METHODS, Guard, Measure
+from splitreel_server.api.sessions import COOKIE_SECONDS, Sessions
 from splitreel_server.api.videos import ERRORS, video_routes
 from splitreel_server.api.views import ModelEntry, ModelList, Status
 from splitreel_server.errors import ApiError
 from splitreel_server.jobs.queue import JobQueue
 from splitreel_server.model import ServedModel
 from splitreel_server.rewriting.rewriter import RewriterError
+
+log = logging.getLogger(__name__)
 
 WEB = Path(__file__).parents[1] / "web"
 PAGE_POLICY = "default-src 'self'; media-src 'self' blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -37,8 +42,10 @@ EXPOSED_HEADERS = ["openai-poll-after-ms", "retry-after", "x-should-retry", "x-v
 
 def create_app(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_worker: Callable[[], bool]) -> FastAPI:
     app: FastAPI = FastAPIOffline(title="Splitreel", version=splitreel.__version__, redoc_url=None)
+    sessions = Sessions(jobs.ledger)
     app.include_router(video_routes(jobs, model))
     app.include_router(_server_routes(jobs, model, keys, has_worker))
+    app.include_router(_session_routes(keys, sessions))
     app.mount("/static", StaticFiles(directory=WEB))
     for kind in (
         ApiError,
@@ -47,12 +54,13 @@ def create_app(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_worker
         RequestValidationError,
         HTTPException,
         ClientDisconnect,
+        DBAPIError,
         Exception,
     ):
         app.add_exception_handler(kind, _answer_error)
 
     origins = jobs.settings.cors_origins
-    app.add_middleware(Guard, keys=keys, origins=origins)
+    app.add_middleware(Guard, keys=keys, sessions=sessions, origins=origins)
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -76,6 +84,8 @@ async def _answer_error(request: Request, error: Any) -> Response:
             return ApiError(502, error.code, str(error), param="prompt", retry_after=retry_after).response()
         case RequestValidationError():
             name, message = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+            if error.errors()[0]["type"] == "extra_forbidden":
+                name, message = ascii(name)[1:-1][:80], "unknown parameter"
             return ApiError(400, "invalid_request", f"{name}: {message}", param=name).response()
         case HTTPException():
             response = ApiError(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail).response()
@@ -83,19 +93,35 @@ async def _answer_error(request: Request, error: Any) -> Response:
             return response
         case ClientDisconnect():
             return Response(status_code=499)
+        case DBAPIError():
+            message = f"the job database cannot be read: {error.orig}"
+            log.error("%s", message)
+            return ApiError(500, "storage_error", message).response()
     return ApiError(500, "internal_error", "the server failed, and its log has the cause").response()
 
 
 def _server_routes(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_worker: Callable[[], bool]) -> APIRouter:
     router, started = APIRouter(tags=["server"], responses=ERRORS), int(time.time())
 
+    def entry(name: str) -> ModelEntry:
+        card = model.card
+        return ModelEntry(
+            id=name, created=started, defaults=card.defaults, limits=card.limits, abilities=card.abilities
+        )
+
     @router.get("/v1/models")
+    @router.get("/v1/models/", include_in_schema=False)
     async def models() -> ModelList:
         """The served model's card, under each of its names."""
-        card = {"defaults": model.card.defaults, "limits": model.card.limits, "abilities": model.card.abilities}
-        return ModelList(
-            data=[ModelEntry.model_validate({"id": name, "created": started} | card) for name in model.names]
-        )
+        return ModelList(data=[entry(name) for name in model.names])
+
+    @router.get("/v1/models/{model_id:path}")
+    async def retrieve_model(model_id: str) -> ModelEntry:
+        """One entry of the list. The slash in a hub id may be sent as it is, or as %2F."""
+        if model_id not in model.names:
+            message = f"this server has no such model: it serves {model.names[0]!r}"
+            raise ApiError(404, "model_not_found", message, param="model")
+        return entry(model_id)
 
     @router.get("/health")
     async def health() -> Status:
@@ -107,13 +133,15 @@ def _server_routes(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_wo
             return ApiError(503, "not_ready", "no worker has the model loaded", retry_after=1)
         if not jobs.ledger.folder.has_room():
             return ApiError(503, "disk_full", "the data folder's disk is nearly full", retry_after=30)
+        if keys is not None and not keys.callers:
+            return ApiError(503, "no_keys", "the key file holds no key that can be used", retry_after=1)
         return None
 
     metrics.ready.set_function(lambda: unready() is None)
 
     @router.get("/ready")
     async def ready() -> Status:
-        """A worker has the model loaded, and the disk has room."""
+        """A worker has the model loaded, the disk has room, and the key file has not locked everyone out."""
         if error := unready():
             raise error
         return Status()
@@ -122,23 +150,35 @@ def _server_routes(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_wo
     def scrape() -> Response:
         return Response(generate_latest(REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    @router.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(WEB / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
+
+    return router
+
+
+def _session_routes(keys: Keys | None, sessions: Sessions) -> APIRouter:
+    router, name = APIRouter(tags=["server"], responses=ERRORS), sessions.cookie_name
+
+    async def close_session(request: Request) -> None:
+        if token := request.cookies.get(name):
+            await sessions.close(token)
+
     @router.post("/session", status_code=204)
     async def sign_in(request: Request, response: Response) -> None:
         """Trades the key in the Authorization header for a cookie, since a video element cannot send a header."""
         if keys is not None:
-            if (key := keys.key_in(request.headers.get("authorization", ""))) is None:
+            if (digest := bearer_digest(request.headers.get("authorization", ""))) is None:
                 raise ApiError(401, "invalid_api_key", "a cookie is given only for a key")
+            await close_session(request)  # The browser drops its old cookie, and so could never sign that out.
             secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
-            response.set_cookie(
-                COOKIE, keys.cookie_for(key), COOKIE_SECONDS, secure=secure, httponly=True, samesite="strict"
-            )
+            token = await sessions.open(digest)
+            response.set_cookie(name, token, COOKIE_SECONDS, secure=secure, httponly=True, samesite="strict")
 
     @router.delete("/session", status_code=204)
-    async def sign_out(response: Response) -> None:
-        response.delete_cookie(COOKIE, httponly=True, samesite="strict")
-
-    @router.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return FileResponse(WEB / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
+    async def sign_out(request: Request, response: Response) -> None:
+        """Ends the session, so that no copy of its cookie works any more."""
+        await close_session(request)
+        response.delete_cookie(name, httponly=True, samesite="strict")
 
     return router

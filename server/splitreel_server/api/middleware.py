@@ -8,8 +8,10 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from splitreel_server import metrics
-from splitreel_server.api.keys import COOKIE, Keys
+from splitreel_server.api.keys import Keys, bearer_digest
+from splitreel_server.api.sessions import Sessions
 from splitreel_server.errors import ApiError
+from splitreel_server.jobs.owners import Caller
 from splitreel_server.settings import is_loopback
 
 PROBES = ("/health", "/ready")
@@ -17,8 +19,10 @@ METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Keys | None, origins: tuple[str, ...]) -> None:
-        self._app, self._keys, self._origins = app, keys, origins
+    """Refuses a request, or puts its sender in `request.state.caller`."""
+
+    def __init__(self, app: ASGIApp, keys: Keys | None, sessions: Sessions, origins: tuple[str, ...]) -> None:
+        self._app, self._keys, self._sessions, self._origins = app, keys, sessions, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
@@ -33,10 +37,18 @@ class Guard:
             return None
         if self._is_foreign(request):
             return ApiError(403, "wrong_origin", "pages of this origin are refused: --cors-origins does not name it")
-        keys, cookie = self._keys, request.cookies.get(COOKIE, "")
-        if keys and not (keys.key_in(headers.get("authorization", "")) or keys.accepts_cookie(cookie)):
+        request.state.caller = self._caller(request)
+        if request.state.caller is None:
             return ApiError(401, "invalid_api_key", "send a valid key in the header Authorization: Bearer KEY")
         return None
+
+    def _caller(self, request: HTTPConnection) -> Caller | None:
+        if self._keys is None:
+            return Caller()
+        digest = bearer_digest(request.headers.get("authorization", ""))
+        if digest is None and (token := request.cookies.get(self._sessions.cookie_name)):
+            digest = self._sessions.digest_of_key(token)
+        return self._keys.callers.get(digest or "")
 
     def _is_foreign(self, request: HTTPConnection) -> bool:
         """Whether a browser sent this for a page that is neither ours nor allowed."""

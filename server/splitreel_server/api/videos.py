@@ -1,23 +1,26 @@
 """The routes under /v1/videos."""
 
 import asyncio
-import contextlib
-import hashlib
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sse_starlette import EventSourceResponse
 
-from splitreel.schema import Caseless
+from splitreel.errors import RequestError
+from splitreel.schema import Caseless, Frozen
 from splitreel_server.api import bodies
 from splitreel_server.api.following import changes, last_change, mp4_bytes
 from splitreel_server.api.views import Deleted, VideoJob, VideoList, view
 from splitreel_server.errors import ApiError, ErrorBody
 from splitreel_server.jobs.folder import FILES, Variant
+from splitreel_server.jobs.integrity import DamagedFile
+from splitreel_server.jobs.owners import Caller
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import ID_PATTERN, Record
+from splitreel_server.jobs.record import DAMAGED, ID_PATTERN, JobStatus, Record
+from splitreel_server.jobs.store import Search
 from splitreel_server.model import ServedModel
 
 POLL_MS = 250
@@ -32,6 +35,22 @@ BYTES = {"type": "string", "format": "binary"}
 EVENT = {"type": "object", "properties": {"data": {"type": "string", "contentMediaType": bodies.JSON}}}
 
 
+class ListQuery(Frozen):
+    """A parameter that is empty counts as left out, and one that is unknown is refused."""
+
+    after: str = Field("", pattern=f"^({ID_PATTERN})?$", description="A job's id.")
+    limit: int = Field(20, ge=1, le=100)
+    order: Caseless[Literal["asc", "desc"]] = "desc"
+    status: Caseless[Literal[JobStatus, ""]] = ""
+    model: str = Field("", max_length=1000, description="The name in the job's `model` field.")
+    q: str = Field("", max_length=500, description="Words that must all occur in the prompt, in any case and order.")
+
+
+def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
 def _answers(*media_types: str, schema: dict[str, Any] = BYTES) -> dict[str, Any]:
     content = {kind: {"schema": schema} for kind in media_types}
     return {"response_class": Response, "responses": {200: {"content": content}}}
@@ -42,6 +61,8 @@ def _json(body: BaseModel) -> Response:
 
 
 def _not_there(record: Record) -> ApiError:
+    if record.error == DAMAGED:
+        return ApiError(500, DAMAGED.code, DAMAGED.message)
     if record.error is not None:
         return ApiError(409, record.error.code, f"the job has no video: {record.error.message}")
     return ApiError(409, "not_ready", "the video is not finished: poll the job, or open its stream")
@@ -55,27 +76,45 @@ async def _disconnected(request: Request) -> None:
 def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
     router = APIRouter(prefix="/v1/videos", tags=["videos"], responses=ERRORS)
 
-    async def submit(request: Request, idempotency_key: str | None) -> Record:
-        body = await bodies.read_body(request)
-        key = hashlib.sha256(idempotency_key.encode()).hexdigest() if idempotency_key else None
-        if record := jobs.replay(key, body.digest):  # before any check, which may have changed since the first time
+    async def visible_job(request: Request, video_id: str) -> Record:
+        """Every route that names a job gets it from here, so none can show another owner's."""
+        return jobs.get(video_id, _caller(request))
+
+    named_job = Depends(visible_job)
+
+    async def submit(request: Request, key: str | None) -> Record:
+        body, caller = await bodies.read_body(request), _caller(request)
+        # This comes before the checks, which may have changed since the first request.
+        if record := jobs.replay(caller, key, body.digest):
             return record
         asked = body.request(model)
         if model.rewriter is not None:
             jobs.check_room()  # before the rewriter is paid for a job that would be refused
             asked = await model.rewriter.rewrite(asked)
         resolved = await asyncio.to_thread(model.resolve, asked)
-        sent = None if asked.prompt == body.prompt else body.prompt
-        return await jobs.submit(body.model or model.names[0], resolved, sent, key, body.digest)
+        return await jobs.submit(
+            caller,
+            resolved,
+            key,
+            body.digest,
+            model=body.model or model.names[0],
+            sent_prompt=None if asked.prompt == body.prompt else body.prompt,
+            user=body.user,
+            metadata=body.metadata,
+        )
 
-    def download(record: Record, variant: Variant) -> Response:
+    async def checked_file(record: Record, variant: Variant) -> Path:
         if not record.completed:
             raise _not_there(record)
-        path = jobs.ledger.folder.content(record.id, variant)
-        with contextlib.suppress(FileNotFoundError):
-            headers, name = {"X-Video-Id": record.id}, f"{record.id}_{FILES[variant]}"
-            return FileResponse(path, 200, headers, None, None, name, path.stat(), content_disposition_type="inline")
-        raise ApiError(404, "not_found", "the video's file has been removed", param="video_id")
+        try:
+            return await jobs.ledger.checked_content(record, variant)
+        except DamagedFile:
+            jobs.get(record.id, Caller(record.owner))  # A job that has just been deleted gets 404.
+            raise
+
+    async def download(record: Record, variant: Variant) -> Response:
+        path, name = await checked_file(record, variant), f"{record.id}_{FILES[variant]}"
+        return FileResponse(path, headers={"X-Video-Id": record.id}, filename=name, content_disposition_type="inline")
 
     @router.post("", response_model=VideoJob, openapi_extra=bodies.OPENAPI)
     async def create(request: Request, idempotency_key: IdempotencyKey = None) -> Response:
@@ -92,7 +131,7 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
             left.add_done_callback(lambda _: ended.cancel())
         if ended.cancelled():
             if not idempotency_key and record.id in jobs.active:
-                await jobs.cancel(record.id)
+                await jobs.cancel(record)
             return Response(status_code=499)
         record = ended.result()
         if record.finished_at is None:
@@ -100,51 +139,61 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
             raise ApiError(503, "stopping", f"the server is stopping; {record.id} will resume", retry_after=retry_after)
         if record.error is not None and record.error.code != "cancelled":
             raise ApiError(500, record.error.code, f"{record.id} failed: {record.error.message}")
-        return download(record, "video")
+        return await download(record, "video")
 
     @router.get("/{video_id}", response_model=VideoJob)
-    async def retrieve(video_id: str) -> Response:
-        return _json(view(jobs, jobs.get(video_id)))
+    async def retrieve(record: Annotated[Record, named_job]) -> Response:
+        return _json(view(jobs, record))
 
     @router.get("", response_model=VideoList)
-    async def list_videos(
-        after: Annotated[str | None, Query(pattern=f"^({ID_PATTERN})?$", description="A job's id.")] = None,
-        limit: Annotated[int, Query(ge=1, le=100)] = 20,
-        order: Caseless[Literal["asc", "desc"]] = "desc",
-    ) -> Response:
-        records = jobs.ledger.store.page(after or None, limit + 1, newest_first=order == "desc")
+    async def list_videos(request: Request, query: Annotated[ListQuery, Query()]) -> Response:
+        """The caller's jobs, or everyone's for an administrator."""
+        for name in request.query_params:
+            if len(set(request.query_params.getlist(name))) > 1:
+                raise RequestError(f"{name} is given twice, with different values", name)
+        caller, limit = _caller(request), query.limit
+        search = Search(
+            owners=None if caller.admin else caller.owners,
+            status=query.status or None,
+            model=query.model or None,
+            words=query.q,
+            newest_first=query.order == "desc",
+        )
+        records = await jobs.search(search, query.after or None, limit + 1)
         page = [view(jobs, record) for record in records[:limit]]
         first, last = (page[0].id, page[-1].id) if page else (None, None)
         return _json(VideoList(data=page, has_more=len(records) > limit, first_id=first, last_id=last))
 
     @router.delete("/{video_id}")
-    async def delete(video_id: str) -> Deleted:
+    async def delete(record: Annotated[Record, named_job]) -> Deleted:
         """Stops the job, and removes its record and files."""
-        await jobs.delete(video_id)
-        return Deleted(id=video_id)
+        await jobs.delete(record)
+        return Deleted(id=record.id)
 
     @router.post("/{video_id}/cancel")
-    async def cancel(video_id: str) -> VideoJob:
+    async def cancel(record: Annotated[Record, named_job]) -> VideoJob:
         """Stops the job and keeps its record. A job that has already ended is returned as it is."""
-        return view(jobs, await jobs.cancel(video_id))
+        return view(jobs, await jobs.cancel(record))
 
     @router.get("/{video_id}/content", **_answers("video/mp4", "image/jpeg"))
-    async def content(video_id: str, variant: Caseless[Variant] = "video") -> Response:
-        return download(jobs.get(video_id), variant)
+    async def content(record: Annotated[Record, named_job], variant: Caseless[Variant] = "video") -> Response:
+        return await download(record, variant)
 
     @router.get("/{video_id}/stream", **_answers("video/mp4"))
-    async def stream(video_id: str) -> Response:
+    async def stream(request: Request, record: Annotated[Record, named_job]) -> Response:
         """Fragmented MP4, sent while it is decoded. If the job fails or restarts, the connection is broken."""
-        record = jobs.get(video_id)
-        if record.error is not None:
-            raise _not_there(record)
+        if request.scope["http_version"] == "1.0":
+            message = "HTTP/1.0 cannot tell a broken stream from a whole one: use HTTP/1.1, in any proxy too"
+            raise ApiError(505, "http_version_not_supported", message)
+        if record.finished_at is not None:
+            await checked_file(record, "video")  # while an error can still be the answer
         headers = {"X-Accel-Buffering": "no", "Cache-Control": "no-store"}
         return StreamingResponse(mp4_bytes(jobs, record), headers=headers, media_type="video/mp4")
 
     @router.get("/{video_id}/events", **_answers("text/event-stream", schema=EVENT))
-    async def events(video_id: str) -> Response:
+    async def events(record: Annotated[Record, named_job]) -> Response:
         """Server-sent events, each the whole job, until it ends."""
-        updates = changes(jobs, jobs.get(video_id))
+        updates = changes(jobs, record)
         return EventSourceResponse(
             (view(jobs, each).model_dump_json() async for each in updates), ping=HEARTBEAT_SECONDS
         )

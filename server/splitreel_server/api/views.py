@@ -9,14 +9,17 @@ from splitreel.request import ResolvedRequest, VideoSettings
 from splitreel.stats import Stats
 from splitreel_server.jobs.live import Stage, percent
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import Failure, Record
+from splitreel_server.jobs.record import Failure, JobStatus, PartialStats, Record
 
 
 class VideoJob(BaseModel):
     id: str
     object: Literal["video"] = "video"
     model: str
-    status: Literal["queued", "in_progress", "completed", "failed"]
+    owner: str
+    user: str | None
+    metadata: dict[str, str] | None
+    status: JobStatus
     progress: int = Field(ge=0, le=100)
     created_at: int
     completed_at: int | None
@@ -25,12 +28,12 @@ class VideoJob(BaseModel):
     seconds: str = Field(description="From the first frame to the last.")
     size: str
     error: Failure | None
-    request: ResolvedRequest
+    request: ResolvedRequest | None = Field(description="Null only if the job's row is damaged.")
     stage: Stage | None
     step: int = Field(description="Denoising steps done.")
     queue_position: int | None = Field(description="1 for the job that goes next.")
     eta_seconds: float | None
-    stats: Stats | None
+    stats: Stats | PartialStats | None = Field(description="Once the job has ended. Only `seconds` if it failed.")
 
 
 class VideoList(BaseModel):
@@ -70,25 +73,32 @@ def view(jobs: JobQueue, record: Record) -> VideoJob:
     job = jobs.active.get(record.id)
     record, attempt = (job.record, job.attempt) if job else (record, None)
     request, ended, ttl = record.request, record.finished_at, jobs.settings.ttl
-    steps = request.num_inference_steps if record.completed else record.saved_steps
-    progress = 100 if record.completed else percent("denoise", steps, request.num_inference_steps)
+    total_steps = request.num_inference_steps if request else 1
+    steps = total_steps if record.completed else min(record.saved_steps, total_steps)
+    if attempt is not None and attempt.stage != "text":
+        steps, progress = attempt.steps_done, percent(attempt.stage, attempt.done, attempt.total)
+    else:
+        progress = 100 if record.completed else percent("denoise", steps, total_steps)
     eta = attempt.eta_seconds if attempt else None
     return VideoJob(
         id=record.id,
         model=record.model,
-        status="in_progress" if attempt else "queued" if ended is None else "failed" if record.error else "completed",
-        progress=max(progress, percent(attempt.stage, attempt.done, attempt.total)) if attempt else progress,
+        owner=record.owner,
+        user=record.user,
+        metadata=record.metadata,
+        status=jobs.status(record),
+        progress=progress,
         created_at=int(record.created_at),
         completed_at=None if ended is None else int(ended),
         expires_at=None if ended is None or ttl is None else int(ended + ttl),
-        prompt=record.sent_prompt or request.prompt,
-        seconds=f"{max(request.num_frames - 1, 1) / request.fps:.6g}",
-        size=f"{request.width}x{request.height}",
+        prompt=record.prompt,
+        seconds=f"{max(request.num_frames - 1, 1) / request.fps:.6g}" if request else "",
+        size=f"{request.width}x{request.height}" if request else "",
         error=record.error,
         request=request,
         stage=attempt.stage if attempt else None,
-        step=attempt.steps_done if attempt else steps,
+        step=steps,
         queue_position=jobs.position(record.id),
         eta_seconds=None if eta is None else round(eta, 2),
-        stats=record.stats,
+        stats=None if ended is None else record.stats,
     )

@@ -16,11 +16,12 @@ from typing import Literal
 
 from splitreel.errors import OptionError
 from splitreel.files import atomically, sync
-from splitreel.request import ResolvedRequest
 from splitreel.video.mp4 import finish_stream
+from splitreel_server.jobs.integrity import check_file, file_checksum
 from splitreel_server.jobs.record import ID_PATTERN
 
 Variant = Literal["video", "thumbnail", "spritesheet"]
+Keep = Literal["state", "video", "nothing"]
 FILES: dict[Variant, str] = {"video": "video.mp4", "thumbnail": "thumbnail.jpg", "spritesheet": "spritesheet.jpg"}
 RESERVE_BYTES = 2**22
 
@@ -33,12 +34,20 @@ class DataFolder:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = (root / "lock").open("a")
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends, however it ends
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # released however this process ends
         except BlockingIOError as error:
             raise OptionError(f"another server is using {root}: stop it, or give another --data-dir") from error
-        if not self.database.exists():  # touching one that is open would drop SQLite's locks on it
-            self.database.touch(0o600)
         self.min_free = min(2**30, shutil.disk_usage(root).total // 20) if min_free is None else min_free
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def holds_jobs(self) -> bool:
+        """Whether any file besides the database shows that jobs have been stored here."""
+        log = self.database.with_name(f"{self.database.name}-wal")
+        only_the_log_is_left = _size(log) > 0 and _size(self.database) == 0
+        names = (path.name for folder in ("work", "videos") for path in (self.root / folder).iterdir())
+        return only_the_log_is_left or any(re.fullmatch(ID_PATTERN, name) for name in names)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.root).free
@@ -70,15 +79,22 @@ class DataFolder:
         return [path.name for path in (self.root / "work").iterdir() if re.fullmatch(ID_PATTERN, path.name)]
 
     def _mark(self, job_id: str) -> None:
-        self._work(job_id).mkdir(exist_ok=True)
+        self._work(job_id).mkdir(0o700, parents=True, exist_ok=True)
 
     def withdraw(self, job_id: str) -> None:
         """Removes a job's video and marks the job, without needing any free space."""
         video = self.content(job_id, "video").parent
         if video.exists():
-            _remove(self._work(job_id))
-            for path in video.rename(self._work(job_id)).iterdir():
-                path.unlink()
+            work = self._work(job_id)
+            _remove(work)
+            work.parent.mkdir(0o700, exist_ok=True)
+            for path in video.rename(work).glob("*"):
+                _remove(path)
+
+    def unmark(self, job_id: str) -> None:
+        """Removes the empty folder that a delete leaves if it is cut short, and nothing else."""
+        with contextlib.suppress(OSError):
+            self._work(job_id).rmdir()
 
     def read_state(self, job_id: str) -> bytes:
         path = self._state(job_id)
@@ -94,25 +110,38 @@ class DataFolder:
         with self.stream(job_id, attempt).open("ab") as file:
             file.write(data)
 
-    def publish(self, job_id: str, attempt: int, request: ResolvedRequest) -> None:
-        staging, final = self._work(job_id) / "staging", self.content(job_id, "video").parent
+    def publish(self, job_id: str, attempt: int, frames: int, stream_checksum: str) -> dict[str, str]:
+        """Makes the job's files from its stream, and gives the checksum of each."""
+        stream, final = self.stream(job_id, attempt), self.content(job_id, "video").parent
+        check_file(stream, stream_checksum)
+        staging = self._work(job_id) / "staging"
         staging.mkdir(exist_ok=True)
         paths = [staging / name for name in FILES.values()]
-        finish_stream(self.stream(job_id, attempt), request.num_frames, *paths)
+        finish_stream(stream, frames, *paths)
+        checksums: dict[str, str] = {variant: file_checksum(staging / name) for variant, name in FILES.items()}
         for path in (*paths, staging):
             sync(path)
         _remove(final)
+        final.parent.mkdir(0o700, exist_ok=True)
         staging.rename(final)
         sync(final.parent)
+        return checksums
 
-    def tidy(self, job_id: str, keep: Literal["state", "video", "nothing"]) -> None:
+    def tidy(self, job_id: str, keep: Keep) -> None:
         if keep != "video":
             _remove(self.content(job_id, "video").parent)
         work, state = self._work(job_id), self._state(job_id)
-        for path in set(work.iterdir()) - {state} if keep == "state" and state.exists() else [work]:
+        for path in set(work.iterdir()) - {state} if keep == "state" and state.is_file() else [work]:
             _remove(path)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _remove(path: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

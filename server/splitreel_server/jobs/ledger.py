@@ -2,24 +2,33 @@
 
 import asyncio
 import errno
+import logging
 import sqlite3
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError
 
 from splitreel_server.errors import ApiError
-from splitreel_server.jobs.folder import DataFolder
+from splitreel_server.jobs.database import Database, error_code
+from splitreel_server.jobs.folder import DataFolder, Keep, Variant
+from splitreel_server.jobs.integrity import PASSING_ERRORS, DamagedFile, check_by_decoding, check_file
 from splitreel_server.jobs.record import Record
 from splitreel_server.jobs.store import Store
+from splitreel_server.tasks import errors_logged
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 MAX_INTERRUPTIONS = 3
+ENDING_FIELDS = {"finished_at", "error", "stats", "saved_steps", "file_checksums", "webhook_due"}
 
 
 class StorageError(ApiError):
     def __init__(self, cause: str, full: bool) -> None:
         code = "disk_full" if full else "storage_error"
-        super().__init__(503, code, f"the server's data folder cannot be written: {cause}", retry_after=30)
+        super().__init__(503, code, f"the server's data folder cannot be used: {cause}", retry_after=30)
 
 
 class Ledger:
@@ -27,16 +36,37 @@ class Ledger:
         self.folder = folder
         if not folder.has_room():
             folder.release_reserve()
-        self.store = Store(folder.database)
-        for job_id in folder.marked():
-            record = self.store.get(job_id)
-            if record is not None and record.completed and not folder.content(job_id, "video").exists():
-                self.store.delete([job_id])  # a delete that was cut short
-                record = None
-            unfinished = record is not None and record.finished_at is None
-            folder.tidy(job_id, "state" if unfinished else "video" if record and record.completed else "nothing")
+        self.database = Database(folder.database, may_be_new=not folder.holds_jobs())
+        self.store = Store(self.database)
+        self.changing = asyncio.Event()  # Until this is set, the data folder is as the last server left it.
 
-    async def io(self, work: Callable[..., Any], *args: Any) -> Any:
+    def begin_changes(self) -> None:
+        """Commits an upgrade of the database, and tidies what the last server left. The first write also does this."""
+        if self.changing.is_set():
+            return
+        self.database.commit_upgrade()
+        self.changing.set()
+        self.database.truncate_log()  # The last server may have been killed in a delete.
+        for job_id in self.folder.marked():
+            with errors_logged("tidying", job_id):
+                self._recover(job_id)
+
+    def _recover(self, job_id: str) -> None:
+        record = self.store.get(job_id)
+        if record is None:
+            self.folder.unmark(job_id)
+        elif record.request is None:
+            pass  # A damaged row cannot say which files matter, so they stay until the job is deleted.
+        elif record.finished_at is None:
+            self.folder.tidy(job_id, "state")
+        elif not record.completed:
+            self.folder.tidy(job_id, "nothing")
+        elif self.folder.content(job_id, "video").parent.exists():
+            self.folder.tidy(job_id, "video")
+        else:  # A delete was cut short.
+            self._erase([job_id])
+
+    async def io(self, work: Callable[..., T], *args: Any) -> T:
         """Work that may be repeated. Trouble that passes is waited out, since it is no reason to fail a job."""
         interruptions = 0
         while True:
@@ -44,41 +74,64 @@ class Ledger:
                 return await asyncio.to_thread(work, *args)
             except OSError as error:
                 interruptions += error.errno == errno.EINTR  # a signal that was meant for the server reached ffmpeg
-                if error.errno not in (errno.EMFILE, errno.ENFILE, errno.EINTR) or interruptions > MAX_INTERRUPTIONS:
+                if error.errno not in PASSING_ERRORS or interruptions > MAX_INTERRUPTIONS:
                     raise StorageError(str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)) from error
-            except OperationalError as error:
-                full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-                raise StorageError(str(error.orig), full) from error
+            except DBAPIError as error:
+                raise StorageError(str(error.orig), error_code(error) == sqlite3.SQLITE_FULL) from error
             await asyncio.sleep(0.5)
 
-    async def _essential(self, work: Callable[..., Any], *args: Any) -> None:
+    async def write(self, work: Callable[..., None], *args: Any) -> None:
+        self.begin_changes()
+        await self.io(work, *args)
+
+    async def write_even_if_full(self, work: Callable[..., None], *args: Any) -> None:
+        """Gives up the reserved space if the write needs it."""
         try:
-            await self.io(work, *args)
+            await self.write(work, *args)
         except StorageError:
             await self.io(self.folder.release_reserve)
-            await self.io(self.store.truncate_log)
-            await self.io(work, *args)
-
-    async def insert(self, record: Record) -> None:
-        await self.io(self.store.insert, record)
+            await self.io(self.database.truncate_log)
+            await self.write(work, *args)
 
     async def update(self, job_ids: list[str], **values: Any) -> None:
-        await self._essential(self.store.update, job_ids, values)
+        await self.write_even_if_full(self.store.update, job_ids, values)
+
+    async def tidy(self, job_id: str, keep: Keep) -> None:
+        """A file that cannot be removed does not hold the job up. The next start tries again."""
+        with errors_logged("tidying", job_id):
+            await self.write(self.folder.tidy, job_id, keep)
 
     async def finish(self, record: Record) -> None:
         """A failed job's files go first, to make room for its row. A completed job's go last."""
         if not record.completed:
-            await self.io(self.folder.tidy, record.id, "nothing")
-        await self.update([record.id], **record.model_dump(include={"finished_at", "error", "stats", "webhook_due"}))
+            await self.tidy(record.id, "nothing")
+        await self.update([record.id], **record.model_dump(include=ENDING_FIELDS))
         if record.completed:
-            await self.io(self.folder.tidy, record.id, "video")
+            await self.tidy(record.id, "video")
 
     async def erase(self, job_ids: list[str]) -> None:
-        def erase() -> None:
-            for job_id in job_ids:
-                self.folder.withdraw(job_id)  # first, since on a full disk that makes room for the row's removal
-            self.store.delete(job_ids)
-            for job_id in job_ids:
-                self.folder.tidy(job_id, "nothing")
+        await self.write_even_if_full(self._erase, job_ids)
 
-        await self._essential(erase)
+    def _erase(self, job_ids: list[str]) -> None:
+        for job_id in job_ids:
+            self.folder.withdraw(job_id)  # first, since on a full disk that makes room for the row's removal
+        self.store.delete(job_ids)
+        for job_id in job_ids:
+            self.folder.tidy(job_id, "nothing")
+
+    async def checked_content(self, record: Record, variant: Variant) -> Path:
+        """The path of a completed job's file. Raises DamagedFile unless the file is whole."""
+        path, checksums = self.folder.content(record.id, variant), record.file_checksums or {}
+        try:
+            if variant in checksums:
+                await self.io(check_file, path, checksums[variant])
+                return path
+            frames = record.request.num_frames if record.request and variant == "video" else 1
+            checksum = await self.io(check_by_decoding, path, frames)
+        except DamagedFile as error:
+            log.error("%s", error, extra={"job": record.id})
+            raise
+        if self.changing.is_set():
+            with errors_logged("checksums", record.id):
+                await self.write(self.store.update, [record.id], {"file_checksums": checksums | {variant: checksum}})
+        return path

@@ -1,13 +1,15 @@
 """An unfinished job in memory, and one worker's attempt at it."""
 
 import asyncio
+import hashlib
 import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from splitreel_server.jobs.record import Record
+from splitreel.request import ResolvedRequest
+from splitreel_server.jobs.record import PartialStats, Record
 
 Stage = Literal["text", "denoise", "decode", "encode"]
 PROGRESS: dict[Stage, tuple[int, int]] = {"text": (0, 0), "denoise": (0, 90), "decode": (90, 99), "encode": (99, 99)}
@@ -16,10 +18,21 @@ PROGRESS: dict[Stage, tuple[int, int]] = {"text": (0, 0), "denoise": (0, 90), "d
 @dataclass(eq=False)
 class Job:
     record: Record
+    request: ResolvedRequest
     attempt: "Attempt | None" = None
     started: bool = False
     ending: asyncio.Task[None] | None = None  # set once: the first end to be decided is the job's end
     files: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def pixels(self) -> int:
+        return self.request.width * self.request.height * self.request.num_frames
+
+    def work_done(self) -> dict[str, Any]:
+        """The fields of the record that say how far the job has got, including its running attempt."""
+        if self.attempt is None:
+            return {}
+        return {"saved_steps": self.attempt.steps_done, "stats": self.attempt.stats}
 
 
 @dataclass(eq=False)
@@ -27,32 +40,51 @@ class Attempt:
     job: Job
     abandon: Callable[[int], None]  # tells the worker to stop the attempt of this number
     decode_estimate: float  # seconds, from the last video's rate
+    earlier_seconds: dict[str, float]  # by stage, over the job's earlier attempts
     number: int = field(default_factory=itertools.count(1).__next__)
     stage: Stage = "text"
     done: int = 0
     total: int = 1
     streamed_bytes: int = 0
+    stream_hash: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     got_further: bool = False
-    _stage_began: float = 0
+    interrupted: bool = False
+    _finished_stages: dict[str, float] = field(default_factory=dict)
+    _stage_began: float | None = None  # None until the worker reports that it has begun
     _began_at: int = 0
     _unit_seconds: float | None = None
 
     @property
     def current(self) -> bool:
-        return self.job.attempt is self and self.job.ending is None
+        return not self.interrupted and self.job.ending is None
 
     def advance(self, stage: Stage, done: int, total: int) -> None:
         now = time.monotonic()
-        if stage != self.stage:
+        if stage != self.stage or self._stage_began is None:
+            self._finished_stages = self._own_seconds()
             self._stage_began, self._began_at, self._unit_seconds = now, done, None
         elif stage != "text" and done > self._began_at:
             self._unit_seconds = (now - self._stage_began) / (done - self._began_at)
         self.stage, self.done, self.total = stage, done, total
 
+    def _own_seconds(self) -> dict[str, float]:
+        if self._stage_began is None:
+            return {}
+        return self._finished_stages | {self.stage: time.monotonic() - self._stage_began}
+
+    def with_earlier_seconds(self, seconds: dict[str, float]) -> dict[str, float]:
+        earlier = self.earlier_seconds
+        return {stage: earlier.get(stage, 0) + seconds.get(stage, 0) for stage in earlier | seconds}
+
+    @property
+    def stats(self) -> PartialStats:
+        """The job's seconds so far, over all of its attempts."""
+        return PartialStats(seconds=self.with_earlier_seconds(self._own_seconds()))
+
     @property
     def steps_done(self) -> int:
-        record = self.job.record
-        return {"text": record.saved_steps, "denoise": self.done}.get(self.stage, record.request.num_inference_steps)
+        job = self.job
+        return {"text": job.record.saved_steps, "denoise": self.done}.get(self.stage, job.request.num_inference_steps)
 
     @property
     def eta_seconds(self) -> float | None:

@@ -7,43 +7,83 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
-from splitreel.errors import GenerationError, OptionError
+from splitreel.errors import OptionError
 from splitreel.request import ResolvedRequest
 from splitreel.stats import Stats
 from splitreel_server import metrics
 from splitreel_server.errors import ApiError
 from splitreel_server.jobs.ledger import Ledger, StorageError
 from splitreel_server.jobs.live import Attempt, Job
-from splitreel_server.jobs.record import Failure, Record
+from splitreel_server.jobs.owners import Caller, stored_idempotency_key
+from splitreel_server.jobs.record import DAMAGED, Failure, JobStatus, Record
+from splitreel_server.jobs.store import Search
+from splitreel_server.model import ServedModel
 from splitreel_server.settings import ServeSettings
+from splitreel_server.tasks import errors_logged, until_done
 
 log = logging.getLogger(__name__)
 
-MAX_TRIES = 3
 CANCELLED = Failure(code="cancelled", message="the job was cancelled")
+CANCEL_SECONDS = 20  # how long a client waits for a cancel to reach the disk
 
 
 class JobQueue:
-    def __init__(self, ledger: Ledger, settings: ServeSettings, fingerprint: str) -> None:
-        self.ledger, self.settings, self.fingerprint = ledger, settings, fingerprint
+    def __init__(self, ledger: Ledger, settings: ServeSettings, model: ServedModel) -> None:
+        self.ledger, self.settings, self._model = ledger, settings, model
         self.dtype: str | None = None
-        self.active = {record.id: Job(record) for record in ledger.store.unfinished()}
+        with ledger.database.refusing_errors():
+            unfinished, newest = ledger.store.unfinished(), ledger.store.newest_id()
+        self.active = {record.id: Job(record, record.request) for record in unfinished if record.request}
         self.waiting = sorted(self.active)
         self.closed = False
+        self.decode_rate = 0.0  # seconds a pixel
+        self._damaged = [record.id for record in unfinished if record.request is None]
         self._admission = asyncio.Lock()
         self._arrival = asyncio.Event()
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
-        self._clock = max((int(record.id[6:20], 16) for record in ledger.store.page(None, 1, True)), default=0)
-        self._decode_rate = 0.0  # seconds a pixel
+        self._clock = int(newest[6:20], 16) if newest else 0
 
-    def get(self, job_id: str) -> Record:
-        record = self.active[job_id].record if job_id in self.active else self.ledger.store.get(job_id)
-        if record is None:
+    def latest(self, job_id: str) -> Record | None:
+        if job_id in self.active:
+            return self.active[job_id].record
+        record = self.ledger.store.get(job_id)
+        if record is not None and record.finished_at is None:  # The start did not find this row, so it will never run.
+            self.ledger.store.report_damage(job_id, {"id", "finished_at"})
+            return record.as_damaged()
+        return record
+
+    def get(self, job_id: str, caller: Caller) -> Record:
+        """Another owner's job gets the same answer as one that does not exist."""
+        record = self.latest(job_id)
+        if record is None or not caller.may_see(record.owner):
             raise ApiError(404, "not_found", "there is no video with this id", param="video_id")
         return record
+
+    def status(self, record: Record) -> JobStatus:
+        if (job := self.active.get(record.id)) is not None:
+            return "queued" if job.attempt is None else "in_progress"
+        if record.finished_at is None:  # The job has ended since this record was read.
+            return "in_progress"
+        return "completed" if record.error is None else "failed"
+
+    async def search(self, search: Search, after: str | None, limit: int) -> list[Record]:
+        """The rows are read on another thread, so each job is checked again against its present state."""
+        found: list[Record] = []
+        while len(found) < limit:
+            running = [job_id for job_id, job in self.active.items() if job.attempt]
+            rows = await self.ledger.store.page(search, after, limit, running)
+            for row in rows:
+                record = self.latest(row.id) if row.finished_at is None else row
+                if record is not None and search.status in (None, self.status(record)):
+                    found.append(record)
+            if len(rows) < limit:
+                break
+            after = rows[-1].id
+        return found[:limit]
 
     def position(self, job_id: str) -> int | None:
         """1 for the job that goes next."""
@@ -67,12 +107,12 @@ class JobQueue:
         self.notify(*list(self._changes))
 
     async def adopt(self, dtype: str | None) -> None:
-        """Settle what runs the jobs. Another model or dtype would give unfinished jobs the wrong video."""
+        """Settles what runs the jobs. Another model or dtype would give unfinished jobs the wrong video."""
         async with self._admission:
             others = [
                 job
                 for job in self.active.values()
-                if job.record.fingerprint != self.fingerprint or (dtype and job.record.dtype not in (None, dtype))
+                if not self._model.can_finish(job.record) or (dtype and job.record.dtype not in (None, dtype))
             ]
             if others and self.settings.on_model_change == "refuse":
                 record = others[0].record
@@ -83,55 +123,72 @@ class JobQueue:
             changed = Failure(code="model_changed", message="the server was restarted with another model or dtype")
             await asyncio.gather(*(self.end(job, changed) for job in others))
             self.dtype = dtype
-            if unsettled := [job.record for job in self.active.values() if dtype and job.record.dtype is None]:
-                await self.ledger.update([record.id for record in unsettled], dtype=dtype)
-                for record in unsettled:
-                    record.dtype = dtype
 
-    def replay(self, key: str | None, body_digest: str) -> Record | None:
-        """The job that an idempotency key has already made."""
-        record = None if key is None else self.ledger.store.with_idempotency_key(key)
-        if record is not None and record.body_digest != body_digest:
-            raise ApiError(409, "idempotency_conflict", "this Idempotency-Key was used with another request")
-        return record
+    async def confirm_start(self) -> None:
+        """A worker is ready, so the start can no longer be refused, and what it has settled can be stored."""
+        self.ledger.begin_changes()
+        async with self._admission:
+            if unsettled := [job for job in self.active.values() if job.record.dtype is None]:
+                await self.ledger.update([job.record.id for job in unsettled], dtype=self.dtype)
+                for job in unsettled:
+                    job.record.dtype = self.dtype
+        while self._damaged:
+            job_id = self._damaged.pop()
+            with errors_logged("ending a job", job_id):
+                await self.ledger.update([job_id], error=DAMAGED.model_dump(), **self._ending_times(announce=True))
+            metrics.finished.labels("failed", DAMAGED.code).inc()
+
+    def replay(self, caller: Caller, idempotency_key: str | None, body_digest: str) -> Record | None:
+        """The job that this caller has already made with the key."""
+        if not idempotency_key:
+            return None
+        for owner in caller.owners:
+            record = self.ledger.store.with_idempotency_key(stored_idempotency_key(owner, idempotency_key))
+            if record is not None:
+                if record.request is not None and record.body_digest != body_digest:
+                    raise ApiError(409, "idempotency_conflict", "this Idempotency-Key was used with another request")
+                return record
+        return None
 
     def check_room(self) -> None:
         if len(self.waiting) >= self.settings.max_queue:
-            raise ApiError(429, "queue_full", f"{len(self.waiting)} jobs are waiting already", retry_after=5)
+            raise ApiError(429, "queue_full", "the queue is full", retry_after=5)
         if not self.ledger.folder.has_room():
             raise StorageError("its disk is nearly full", full=True)
 
     async def submit(
-        self, model: str, request: ResolvedRequest, sent_prompt: str | None, key: str | None, body_digest: str
+        self, caller: Caller, request: ResolvedRequest, idempotency_key: str | None, body_digest: str, **fields: Any
     ) -> Record:
+        """`fields` are the other fields of the record that come from the client."""
         async with self._admission:
-            if record := self.replay(key, body_digest):
+            if record := self.replay(caller, idempotency_key, body_digest):
                 return record
             self.check_room()
             self._clock = max(self._clock + 1, time.time_ns() // 1000)
             record = Record(
                 id=f"video_{self._clock:014x}{secrets.token_hex(16)}",
-                model=model,
-                fingerprint=self.fingerprint,
+                owner=caller.owner,
+                fingerprint=self._model.fingerprint,
+                demo_variant=self._model.demo_variant,
                 dtype=self.dtype,
                 request=request,
-                sent_prompt=sent_prompt,
                 created_at=time.time(),
-                idempotency_key=key,
-                body_digest=key and body_digest,
+                idempotency_key=stored_idempotency_key(caller.owner, idempotency_key) if idempotency_key else None,
+                body_digest=body_digest if idempotency_key else None,
+                **fields,
             )
-            self.active[record.id] = job = Job(record)  # a list may show the row before the insert returns
+            self.active[record.id] = job = Job(record, request)  # a list may show the row before the insert returns
             async with job.files:
                 try:
-                    await self.ledger.insert(record)
-                except StorageError:
+                    await self.ledger.write(self.ledger.store.insert, record)
+                except Exception:
                     del self.active[record.id]
                     raise
             log.info("accepted", extra={"job": record.id})
-            self._enqueue(job)
+            self.enqueue(job)
         return record
 
-    def _enqueue(self, job: Job) -> None:
+    def enqueue(self, job: Job) -> None:
         if job.ending is None:
             job.attempt = None
             bisect.insort(self.waiting, job.record.id)
@@ -145,129 +202,63 @@ class JobQueue:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._arrival.wait()
-        job = self.active[self.waiting.pop(0)]
+        job = self.active[self.waiting[0]]
         if not job.started:
             metrics.queue_seconds.observe(time.time() - job.record.created_at)
-        job.started, job.attempt = True, Attempt(job, abandon, self._decode_rate * _pixels(job.record.request))
+        earlier_seconds = job.record.stats["seconds"] if job.record.stats else {}
+        job.started, job.attempt = True, Attempt(job, abandon, self.decode_rate * job.pixels, earlier_seconds)
+        del self.waiting[0]
         self._queue_moved()
         return job.attempt
 
-    async def _use_files(self, attempt: Attempt, work: Callable[..., Any], *args: Any) -> Any:
-        """File work for an attempt, unless it is over. A failure ends the job."""
-        try:
-            async with attempt.job.files:
-                return await self.ledger.io(work, attempt.job.record.id, *args) if attempt.current else None
-        except (StorageError, GenerationError) as error:
-            self.end(attempt.job, Failure(code=error.code, message=str(error)))
-            return None
-
-    async def load_state(self, attempt: Attempt) -> bytes:
-        return await self._use_files(attempt, self.ledger.folder.read_state) or b""
-
-    async def save_state(self, attempt: Attempt, steps: int, data: bytes | memoryview) -> None:
-        await self._use_files(attempt, self.ledger.folder.write_state, data)
-        if attempt.current:
-            attempt.got_further = True
-            await self._remember(attempt.job, saved_steps=steps, tries=0)
-
-    async def _remember(self, job: Job, **values: int) -> None:
-        job.record = job.record.model_copy(update=values)
-        try:
-            await self.ledger.update([job.record.id], **values)
-        except StorageError as error:
-            self.end(job, Failure(code=error.code, message=str(error)))
-
-    async def append(self, attempt: Attempt, data: bytes | memoryview) -> None:
-        await self._use_files(attempt, self.ledger.folder.append, attempt.number, data)
-        if attempt.current:
-            attempt.streamed_bytes += len(data)
-            self.notify(attempt.job.record.id)
-
-    async def complete(self, attempt: Attempt, stats: Stats) -> None:
-        """Runs while the worker is already on its next job."""
-        job, began = attempt.job, time.perf_counter()
-        self._decode_rate = stats["seconds"]["decode"] / _pixels(job.record.request)
-        attempt.advance("encode", 0, 1)
-        self.notify(job.record.id)
-        await self._use_files(attempt, self.ledger.folder.publish, attempt.number, job.record.request)
-        stats["seconds"]["encode"] = time.perf_counter() - began
-        await self.end(job, None, stats)
-
-    async def interrupt(self, attempt: Attempt, cause: str) -> None:
-        """The attempt's worker is gone. The job takes its old place in the queue, unless it keeps killing workers."""
-        job = attempt.job
-        if attempt.current and not attempt.got_further and not self.closed:
-            await self._remember(job, tries=job.record.tries + 1)
-        if job.record.tries >= MAX_TRIES:
-            self.end(job, Failure(code="worker_lost", message=f"{MAX_TRIES} tries in a row got no further: {cause}"))
-        await self._use_files(attempt, self.ledger.folder.tidy, "state")
-        self._enqueue(job)
-
-    def end(
-        self, job: Job, error: Failure | None, stats: Stats | None = None, announce: bool = True
-    ) -> asyncio.Task[None]:
+    def end(self, job: Job, error: Failure | None, announce: bool = True, **fields: Any) -> asyncio.Task[None]:
         """Decides the job's end at once, unless it has one. The task is done when that is on disk."""
         if job.ending is None:
             if position := self.position(job.record.id):
                 del self.waiting[position - 1]
             if job.attempt is not None and error is not None:
                 job.attempt.abandon(job.attempt.number)
-            now = time.time()
-            due = now if announce and self.settings.webhook_url else None
-            ended = job.record.model_copy(
-                update={"finished_at": now, "error": error, "stats": stats, "webhook_due": due}
-            )
-            job.ending = asyncio.create_task(self._record_end(job, ended))
+            changes = job.work_done() | self._ending_times(announce) | {"error": error} | fields
+            job.ending = asyncio.create_task(self._record_end(job, job.record.model_copy(update=changes)))
         return job.ending
+
+    def _ending_times(self, announce: bool) -> dict[str, Any]:
+        now = time.time()
+        return {"finished_at": now, "webhook_due": now if announce and self.settings.webhook_url else None}
 
     async def _record_end(self, job: Job, ended: Record) -> None:
         async with job.files:
-            while True:
-                try:
-                    await self.ledger.finish(ended)
-                    break
-                except StorageError as error:
-                    log.error("%s; trying again", error, extra={"job": ended.id})
-                    await asyncio.sleep(1)
+            await until_done("ending a job", partial(self.ledger.finish, ended), ended.id)
         self._queue_moved()
         job.record = ended
         self.active.pop(ended.id, None)
-        code = ended.error.code if ended.error else ""
-        outcome = {"": "completed", "cancelled": "cancelled"}.get(code, "failed")
-        metrics.finished.labels(outcome, code).inc()
-        if ended.stats is not None:
-            metrics.observe_video(ended.stats)
-        log.info(
-            "%s",
-            f"failed: {ended.error.message}" if ended.error and outcome == "failed" else outcome,
-            extra={"job": ended.id},
-        )
+        with errors_logged("metrics", ended.id):
+            _report_end(ended)
 
-    async def cancel(self, job_id: str, announce: bool = True) -> Record:
+    async def cancel(self, record: Record, announce: bool = True) -> Record:
         """A job that has ended stays as it is."""
-        if (job := self.active.get(job_id)) is None:
-            return self.get(job_id)
-        await asyncio.shield(self.end(job, CANCELLED, announce=announce))
+        if (job := self.active.get(record.id)) is None:
+            return self.latest(record.id) or record
+        written, _ = await asyncio.wait([self.end(job, CANCELLED, announce)], timeout=CANCEL_SECONDS)
+        if not written:
+            raise StorageError("the job has stopped, but its end is not on disk yet", full=False)
         return job.record
 
-    async def delete(self, job_id: str) -> None:
-        record = await self.cancel(job_id, announce=False)
+    async def delete(self, record: Record) -> None:
+        await self.cancel(record, announce=False)
         await self.ledger.erase([record.id])
         log.info("deleted", extra={"job": record.id})
 
-    async def keep_house(self) -> None:
-        while True:
-            await self.ledger.io(self.ledger.folder.keep_reserve)
-            ttl = self.settings.ttl
-            expired = [] if ttl is None else self.ledger.store.finished_before(time.time() - ttl, limit=100)
-            if job_ids := [record.id for record in expired if record.id not in self.active]:
-                try:
-                    await self.ledger.erase(job_ids)
-                    continue
-                except StorageError as error:
-                    log.error("expired jobs stay for now: %s", error)
-            await asyncio.sleep(1)
 
-
-def _pixels(request: ResolvedRequest) -> int:
-    return request.width * request.height * request.num_frames
+def _report_end(record: Record) -> None:
+    about = {"job": record.id}
+    if record.error is None:
+        log.info("completed", extra=about)
+        metrics.finished.labels("completed", "").inc()
+        metrics.observe_video(cast(Stats, record.stats))
+    elif record.error == CANCELLED:
+        log.info("cancelled", extra=about)
+        metrics.finished.labels("cancelled", CANCELLED.code).inc()
+    else:
+        log.info("failed: %s", record.error.message, extra=about)
+        metrics.finished.labels("failed", record.error.code).inc()

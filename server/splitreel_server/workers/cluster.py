@@ -12,6 +12,7 @@ from unittest import mock
 
 from splitreel.errors import OptionError
 from splitreel_server.settings import ServeSettings
+from splitreel_server.tasks import errors_logged
 from splitreel_server.workers.link import WorkerLost, local_worker
 from splitreel_server.workers.protocol import Message, decode
 
@@ -61,23 +62,27 @@ class RayLink:
     def __init__(self, actor: Any, node: str) -> None:
         self._actor, self.place = actor, f" of node {node[:8]}"
         self._outbox: asyncio.Queue[Message] = asyncio.Queue()
+        self._broken = False
 
     def send(self, message: Message) -> None:
         self._outbox.put_nowait(message)
 
     async def deliver(self) -> None:
         """One at a time, since an asynchronous actor does not keep the order of calls."""
-        with contextlib.suppress(WorkerLost), _lost_with_ray():  # `receive` says so too
+        with errors_logged("worker link"), contextlib.suppress(WorkerLost), _lost_with_ray():
             while True:
                 message = await self._outbox.get()
                 await self._actor.send.remote(message.model_dump_json().encode(), message.payload)
                 del message
+        self._broken = True
 
     async def receive(self) -> Message:
         with _lost_with_ray():
             answer = await self._actor.receive.remote()
         if isinstance(answer, str):
             raise WorkerLost(answer)
+        if self._broken:
+            raise WorkerLost("a message could not be sent to the worker")
         return decode(*answer)
 
 

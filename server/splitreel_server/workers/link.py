@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Protocol
 
+from splitreel_server.tasks import errors_logged
 from splitreel_server.workers.protocol import SIZES, Message, Payload, decode, encode
 
 LARGE = 2**20
@@ -41,11 +42,14 @@ class LocalLink:
         self._outbox.put_nowait(message)
 
     async def deliver(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        with errors_logged("worker link"), contextlib.suppress(ConnectionError):
             while True:
                 for part in encode(await self._outbox.get()):
                     await self._loop.sock_sendall(self._connection, part)
                 del part
+        # A worker that can hear nothing more must exit, or its job would wait for ever.
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
 
     async def receive(self) -> Message:
         return decode(*await self.receive_raw())

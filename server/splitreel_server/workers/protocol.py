@@ -59,6 +59,7 @@ class Ready(Message):
 class Heartbeat(Message):
     kind: Literal["heartbeat"] = "heartbeat"
     stalled_seconds: float  # since the running job last finished a block
+    idle_seconds: float = 0  # since the worker last used a second of CPU time
 
 
 class Fatal(Message):
@@ -67,6 +68,7 @@ class Fatal(Message):
     kind: Literal["fatal"] = "fatal"
     cause: str
     permanent: bool
+    blameless: bool = False  # The running job did not cause this, so it does not count as one of its tries.
 
 
 class AttemptEvent(Message):
@@ -98,6 +100,7 @@ class End(AttemptEvent):
     kind: Literal["end"] = "end"
     stats: Stats | None = None
     error: Failure | None = None
+    worker_leaves: bool = False  # The worker must be started again, so it takes no further job.
 
 
 SIZES = struct.Struct("!IQ")  # of the JSON, and of the payload that follows it

@@ -8,9 +8,13 @@ from typing import Literal
 
 from splitreel.errors import OptionError
 from splitreel_server import metrics
+from splitreel_server.jobs.attempts import Attempts
 from splitreel_server.jobs.live import Attempt
 from splitreel_server.jobs.queue import JobQueue
+from splitreel_server.jobs.record import Failure
 from splitreel_server.model import ServedModel
+from splitreel_server.settings import ServeSettings
+from splitreel_server.tasks import errors_logged
 from splitreel_server.workers import protocol
 from splitreel_server.workers.link import Link, WorkerLost
 
@@ -22,11 +26,23 @@ SILENCE_SECONDS = 30  # a live process sends heartbeats even while its job is st
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60
 
 
+def is_hung(heartbeat: protocol.Heartbeat, device: str, settings: ServeSettings) -> bool:
+    """On a CPU, one block of a large model can take longer than the default allows, so computing counts as progress.
+
+    That does not hold for a GPU, where a process that waits for a stuck kernel keeps a core busy.
+    """
+    seconds = heartbeat.stalled_seconds
+    if device.endswith("cpu") and "hang_timeout" not in settings.model_fields_set:
+        seconds = min(seconds, heartbeat.idle_seconds)
+    return seconds > settings.hang_timeout
+
+
 class Supervisor:
     def __init__(
         self, jobs: JobQueue, model: ServedModel, start: protocol.Start, launch: Launch, tasks: asyncio.TaskGroup
     ) -> None:
         self.jobs, self._model, self._start, self._launch, self._tasks = jobs, model, start, launch, tasks
+        self._attempts = Attempts(jobs)
         self.peers: list[Supervisor] = []
         self._waiting = self._refused = False
         self._link: Link | None = None
@@ -35,6 +51,7 @@ class Supervisor:
         self._free = asyncio.Event()
         self._stopped = asyncio.Event()
         self._was_ready = False
+        self._blameless = False  # whether the worker said that its job did not cause its end
         self._pause = FIRST_PAUSE_SECONDS
 
     @property
@@ -50,49 +67,66 @@ class Supervisor:
             self._link.send(protocol.Stop())
 
     async def run(self) -> None:
+        """Raises only OptionError, when the model or the options are such that no worker can run."""
         while not self._stopped.is_set():
-            try:
-                self._waiting = True
-                async with self._launch() as link:
-                    self._waiting = False
-                    await self._drive(link)
-            except (WorkerLost, OSError) as error:
-                cause = str(error)
-            except OptionError as error:
-                self._refused, cause = True, str(error)
-                # One node that is set up wrongly must not stop the others.
-                hope = self._model.has_been_ready or not all(each._refused or each._waiting for each in self.peers)
-                if not (self.jobs.settings.ray and hope):
-                    raise
+            cause = await self._run_worker()
             attempt, self._attempt, self._waiting = self._attempt, None, False
+            job_id = attempt.job.record.id if attempt else None
             if not self._stopped.is_set():
                 metrics.worker_restarts.inc()
-                about = {"job": attempt and attempt.job.record.id}
-                log.error("worker %d restarts in %g s: %s", self._start.index, self._pause, cause, extra=about)
+                log.error(
+                    "worker %d restarts in %g s: %s", self._start.index, self._pause, cause, extra={"job": job_id}
+                )
             if attempt is not None:
-                await self.jobs.interrupt(attempt, cause)
+                lost = Failure(code="worker_lost", message=cause)
+                await self._attempts.interrupt(attempt, lost, counts_as_try=not self._blameless)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), self._pause)
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
+    async def _run_worker(self) -> str:
+        """Starts a worker and drives it until it ends. Gives the cause of its end."""
+        self._waiting, self._blameless = True, False
+        refusal: OptionError | None = None
+        with errors_logged("supervisor"):
+            try:
+                async with self._launch() as link:
+                    self._waiting = False
+                    await self._drive(link)
+            except (WorkerLost, OSError) as error:
+                return str(error)
+            except OptionError as error:
+                self._refused, refusal = True, error
+        if refusal is None:
+            return "the server failed to drive the worker, and its log has the cause"
+        # One node that is set up wrongly must not stop the others.
+        hope = self._model.has_been_ready or not all(each._refused or each._waiting for each in self.peers)
+        if not (self.jobs.settings.ray and hope):
+            raise refusal
+        return str(refusal)
+
     async def _drive(self, link: Link) -> None:
         """Ends only by raising."""
-        self._link, feeding = link, None
+        self._link = link
+        feeding: asyncio.Task[None] | None = None
         try:
             link.send(protocol.Stop() if self._stopped.is_set() else self._start)
             while True:
                 match event := await self._receive(link):
                     case protocol.Ready():
                         await self._admit(event, link.place)
-                        feeding = self._tasks.create_task(self._feed(link))
+                        feeding = asyncio.create_task(self._feed(link))
                     case protocol.Fatal():
+                        self._blameless = event.blameless
                         raise (OptionError if event.permanent and not self._was_ready else WorkerLost)(
                             event.cause + (link.place and f" (a worker{link.place})")
                         )
-                    case protocol.Heartbeat() if event.stalled_seconds > self.jobs.settings.hang_timeout:
+                    case protocol.Heartbeat() if self._devices and is_hung(event, self._devices[0], self.jobs.settings):
                         raise WorkerLost(f"the worker made no progress for {event.stalled_seconds:.0f} s")
                     case protocol.AttemptEvent() if self._attempt and self._attempt.number == event.attempt:
                         await self._apply(self._attempt, event)
+                if feeding is not None and feeding.done():
+                    feeding.result()  # raises the error that ended it
         finally:
             self._link = self._devices = None
             if feeding is not None:
@@ -108,9 +142,10 @@ class Supervisor:
             raise WorkerLost(f"the worker was silent for {limit:g} s") from error
 
     async def _admit(self, ready: protocol.Ready, place: str) -> None:
-        if ready.fingerprint != self.jobs.fingerprint or self.jobs.dtype not in (None, ready.dtype):
+        if ready.fingerprint != self._model.fingerprint or self.jobs.dtype not in (None, ready.dtype):
             raise OptionError("the model's files or the devices have changed under the server: start it again")
         await self.jobs.adopt(ready.dtype)
+        await self.jobs.confirm_start()
         self._model.report_budget(self._start.index, ready.devices[0], ready.dtype, ready.budget)
         log.info("worker %d is ready on %s%s", self._start.index, ",".join(ready.devices), place)
         prefix = f"worker{self._start.index}/" if place else ""  # not the node's name, which changes without bound
@@ -119,10 +154,10 @@ class Supervisor:
     async def _feed(self, link: Link) -> None:
         while True:
             self._attempt = attempt = await self.jobs.take(lambda number: link.send(protocol.Cancel(attempt=number)))
-            record, state = attempt.job.record, await self.jobs.load_state(attempt)
+            job, state = attempt.job, await self._attempts.load_state(attempt)
             if attempt.current and not self._stopped.is_set():
                 self._free.clear()
-                link.send(protocol.Run(job=record.id, attempt=attempt.number, request=record.request, payload=state))
+                link.send(protocol.Run(job=job.record.id, attempt=attempt.number, request=job.request, payload=state))
                 del state
                 await self._free.wait()
             self._attempt = None
@@ -135,16 +170,17 @@ class Supervisor:
                 if event.stage == "denoise" and event.seconds is not None:
                     metrics.step_seconds.observe(event.seconds)
             case protocol.State():
-                await self.jobs.save_state(attempt, event.steps, event.payload)
+                await self._attempts.save_state(attempt, event.steps, event.payload)
             case protocol.Chunk():
-                await self.jobs.append(attempt, event.payload)
+                await self._attempts.append(attempt, event.payload)
             case protocol.End():
-                self._attempt, self._pause = None, FIRST_PAUSE_SECONDS
-                self._free.set()
                 if event.stats is not None:
                     peaks = event.stats.get("rank_peak_bytes", [event.stats["peak_memory_bytes"]])
                     for device, peak in zip(self._devices or (), peaks, strict=False):
                         metrics.device_memory.labels(device).set(peak)
-                    self._tasks.create_task(self.jobs.complete(attempt, event.stats))
-                elif event.error is not None:
+                    self._tasks.create_task(self._attempts.complete(attempt, event.stats))
+                elif event.error is not None and attempt.current:
                     self.jobs.end(attempt.job, event.error)
+                self._attempt, self._pause = None, FIRST_PAUSE_SECONDS
+                if not event.worker_leaves:
+                    self._free.set()

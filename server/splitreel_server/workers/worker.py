@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from splitreel.errors import RankLost, SplitreelError
+from splitreel.errors import CheckpointError, RankLost, SplitreelError
 from splitreel.observer import Frames, Observer, Stage
 from splitreel.request import VideoRequest
 from splitreel.startup import long_lived
@@ -38,6 +38,7 @@ class Task(Observer):
     ) -> None:
         self.run, self._save_every, self._post, self._send = run, save_every, post, send
         self.cancelled = False
+        self.state_label = ""  # binds the saved states to this job and to the worker's weights
         self.last_beat = self._last_save = self._last_progress = time.monotonic()
         self._stage: Stage | None = None
         self._states: list[ResumeState] = []  # the latest one, until it is sent
@@ -68,7 +69,8 @@ class Task(Observer):
         """On the sending thread, so that no step waits for the copy, and a slow disk skips states, not queues them."""
         if self._states:
             state = self._states.pop()
-            self._send(protocol.State(attempt=self.run.attempt, steps=state.done, payload=state.to_bytes()))
+            payload = state.to_bytes(self.state_label)
+            self._send(protocol.State(attempt=self.run.attempt, steps=state.done, payload=payload))
 
     def frames(self, frames: Frames) -> None:
         self.stream.write(frames)
@@ -81,6 +83,7 @@ class Worker:
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._task: Task | None = None
         self._save_every = 0.0
+        self._computed_at, self._cpu_seconds = time.monotonic(), time.process_time()
         threading.Thread(target=self._send_forever, daemon=True).start()
 
     def handle(self, command: Message) -> None:
@@ -102,14 +105,20 @@ class Worker:
             self._outbox.put(task.send_state)
         self._outbox.put(self._leave)
 
+    def _heartbeat(self) -> protocol.Heartbeat:
+        task, now = self._task, time.monotonic()
+        if time.process_time() > self._cpu_seconds + 1:
+            self._computed_at, self._cpu_seconds = now, time.process_time()
+        stalled = now - task.last_beat if task else 0
+        return protocol.Heartbeat(stalled_seconds=stalled, idle_seconds=now - self._computed_at)
+
     def _send_forever(self) -> None:
         try:
             while True:
                 try:
                     item = self._outbox.get(timeout=HEARTBEAT_SECONDS)
                 except queue.Empty:
-                    task = self._task
-                    item = protocol.Heartbeat(stalled_seconds=time.monotonic() - task.last_beat if task else 0)
+                    item = self._heartbeat()
                 self._send(item) if isinstance(item, Message) else item()
         except ConnectionError:
             pass  # the API process is gone
@@ -131,10 +140,12 @@ class Worker:
             )
             while True:
                 end = _run(engine, self._tasks.get())
-                self._task = None
+                self._task, end.worker_leaves = None, not engine.whole
                 self._outbox.put(end)
-                if not engine.whole:
+                if end.worker_leaves:
                     raise RankLost("a job failed in the middle of a step, so its ranks must start again")
+        except CheckpointError as error:
+            self._outbox.put(protocol.Fatal(cause=str(error), permanent=True, blameless=True))
         except SplitreelError as error:
             self._outbox.put(protocol.Fatal(cause=str(error), permanent=not isinstance(error, RankLost)))
         except Exception as error:  # after a CUDA error, say, nothing in this process can be trusted
@@ -166,9 +177,15 @@ def _run(engine: "Engine", task: Task) -> protocol.End:
     from splitreel.sampling.state import ResumeState
 
     run = task.run
-    state = ResumeState.from_bytes(bytes(run.payload), engine.target.device) if run.payload else None
-    restart = "started again: its saved state is damaged or from another version" if run.payload else "started"
-    log.info("%s", f"resumed after step {state.done}" if state else restart, extra={"job": run.job})
+    task.state_label = f"{run.job} {engine.checkpoint.fingerprint} {engine.target.dtype_name}"
+    state = ResumeState.from_bytes(bytes(run.payload), engine.target.device, task.state_label)
+    if state is not None:
+        log.info("resumed after step %d", state.done, extra={"job": run.job})
+    elif run.payload:
+        cause = "its saved state is damaged, or from another version or other weights"
+        log.warning("started again: %s", cause, extra={"job": run.job})
+    else:
+        log.info("started", extra={"job": run.job})
     run.payload = b""
     try:
         with task.stream:
@@ -176,8 +193,8 @@ def _run(engine: "Engine", task: Task) -> protocol.End:
         return protocol.End(attempt=run.attempt, stats=stats)
     except Cancelled:
         return protocol.End(attempt=run.attempt)
-    except RankLost:
-        raise  # no fault of the job's
+    except (RankLost, CheckpointError):
+        raise  # The worker cannot continue, but the job can on another one.
     except SplitreelError as error:
         failure = Failure(code=getattr(error, "code", "invalid_request"), message=str(error))
         return protocol.End(attempt=run.attempt, error=failure)

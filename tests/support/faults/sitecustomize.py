@@ -1,18 +1,65 @@
-"""With this folder on PYTHONPATH, a worker meets the fault that a job's prompt names, at its second step."""
+"""Plants faults in a server that has this folder on its PYTHONPATH.
 
+A worker meets the fault that a job's negative prompt names, at the job's second step. In the API process, each
+function in BREAKABLE raises one error whenever a file of its name appears in the folder $FAULT_FOLDER.
+"""
+
+import functools
 import os
+import pkgutil
 import signal
 import sys
 import time
+from pathlib import Path
+
+BREAKABLE = {
+    "reserve": "jobs.folder:DataFolder.keep_reserve",
+    "expiry": "jobs.store:Store.finished_before",
+    "webhooks": "jobs.store:Store.webhooks_due",
+    "key file": "api.keys:Keys.reload",
+    "progress": "jobs.store:Store.update_work",
+    "insert": "jobs.store:Store.insert",
+    "read state": "jobs.folder:DataFolder.read_state",
+    "write state": "jobs.folder:DataFolder.write_state",
+    "append": "jobs.folder:DataFolder.append",
+    "publish": "jobs.folder:DataFolder.publish",
+    "tidy": "jobs.folder:DataFolder.tidy",
+    "finish": "jobs.ledger:Ledger.finish",
+    "metrics": "metrics:observe_video",
+    "take": "jobs.queue:JobQueue.take",
+    "send": "workers.link:encode",
+}
+
+
+def break_on_demand(name, target):
+    module, _, attribute = target.partition(":")
+    holder_name, _, function_name = attribute.rpartition(".")
+    holder = pkgutil.resolve_name(f"splitreel_server.{module}:{holder_name}")
+    function, trigger = getattr(holder, function_name), Path(os.environ["FAULT_FOLDER"], name)
+
+    @functools.wraps(function)
+    def breakable(*arguments, **keywords):
+        if trigger.exists():
+            trigger.unlink()
+            raise ZeroDivisionError(f"planted in {name}")
+        return function(*arguments, **keywords)
+
+    setattr(holder, function_name, breakable)
+
+
+if "serve" in sys.orig_argv and "FAULT_FOLDER" in os.environ:
+    for name, target in BREAKABLE.items():
+        break_on_demand(name, target)
 
 if "splitreel_server.workers.process" in sys.orig_argv:
+    from splitreel.errors import GenerationError
     from splitreel_server.workers.worker import Task
 
     report = Task.progress
 
     def progress(task, stage, done, total):
         report(task, stage, done, total)
-        match stage, done, task.run.request.prompt.removeprefix("red "):
+        match stage, done, task.run.request.negative_prompt:
             case "denoise", 1, "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "denoise", 1, "cuda":
@@ -21,5 +68,11 @@ if "splitreel_server.workers.process" in sys.orig_argv:
                 time.sleep(1000)
             case "denoise", 1, "oom":
                 sys.modules["torch"].empty(2**60)
+            case "denoise", 1, "ranks":
+                frame = sys._getframe()
+                while "engine" not in frame.f_locals:
+                    frame = frame.f_back
+                frame.f_locals["engine"]._crew.end()
+                raise GenerationError("the job failed and took its ranks down")
 
     Task.progress = progress
