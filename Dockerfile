@@ -14,6 +14,12 @@ RUN /opt/venv/bin/pip install --constraint constraints.txt --no-deps ${TORCH_IND
 RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 print(*project['dependencies'], *project['optional-dependencies']['ray'], 'accelerate', sep='\n')" > requirements.txt \
     && /opt/venv/bin/pip install --constraint constraints.txt --requirement requirements.txt
+# FlashAttention 4 compiles its kernels at run time, so it installs without a GPU. A CPU build of torch has no use for it.
+RUN cuda=$(/opt/venv/bin/python -c "import torch; print(torch.version.cuda)") \
+    && case "$cuda" in \
+        12.*) /opt/venv/bin/pip install --constraint constraints.txt flash-attn-4 ;; \
+        13.*) /opt/venv/bin/pip install --constraint constraints.txt 'flash-attn-4[cu13]' ;; \
+    esac
 
 
 FROM base AS wheel
@@ -41,6 +47,8 @@ ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     XDG_CACHE_HOME=/cache/models \
     TRITON_CACHE_DIR=/cache/kernels \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED=1 \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=/cache/kernels/flash-attention \
     SPLITREEL_DATA_DIR=/data \
     SPLITREEL_HOST=0.0.0.0 \
     SPLITREEL_PORT=8000

@@ -9,17 +9,33 @@ groups:
         annotations:
           summary: The server does not answer. The last line of its log says why it stopped.
 
-      # The wait outlasts a ten-minute load.
+      # A first download can take hours, so a worker that is loading holds this alert back, unless it keeps restarting.
+      # A download that keeps stalling or failing restarts its worker.
       - alert: SplitreelNotReady
-        expr: splitreel_ready == 0
+        expr: >-
+          splitreel_ready == 0
+          unless ignoring (state) (
+          splitreel_workers{state="loading"} > 0
+          unless ignoring (state) increase(splitreel_worker_restarts_total[4h]) >= 3)
         for: 15m
         labels: {severity: critical}
         annotations:
           summary: No worker has the model loaded, or the disk has no room.
 
-      # A long queue that moves is not stuck.
+      # Four hours are enough to download the largest model, 126 GB, at 75 Mbit/s.
+      - alert: SplitreelLoadStuck
+        expr: max_over_time(splitreel_workers{state="loading"}[5m]) > 0
+        for: 4h
+        labels: {severity: critical}
+        annotations:
+          summary: A worker has been loading for four hours. The server's log shows how far its download is.
+
+      # A long queue that moves is not stuck, and nor is one that waits for the first worker to load.
       - alert: SplitreelQueueStuck
-        expr: splitreel_oldest_queued_seconds > 900 and increase(splitreel_step_seconds_count[15m]) == 0
+        expr: >-
+          splitreel_oldest_queued_seconds > 900 and increase(splitreel_step_seconds_count[15m]) == 0
+          unless (min_over_time(splitreel_ready[15m]) == 0
+          and ignoring (state) max_over_time(splitreel_workers{state="loading"}[15m]) > 0)
         for: 5m
         labels: {severity: critical}
         annotations:

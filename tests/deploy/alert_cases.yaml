@@ -33,7 +33,45 @@ tests:
       - {expr: *firing, eval_time: 10m, exp_samples: []}
       - {expr: *firing, eval_time: 20m, exp_samples: []}
 
+  - name: a download of three hours, with one restart and a job waiting, whose first step takes ten minutes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="splitreel"}', values: 1x300}
+      - {series: 'splitreel_ready{job="splitreel"}', values: 0x180 1x120}
+      - {series: 'splitreel_workers{job="splitreel", state="loading"}', values: 1x59 0 1x119 0x120}
+      - {series: 'splitreel_worker_restarts_total{job="splitreel"}', values: 0x59 1x240}
+      - {series: 'splitreel_oldest_queued_seconds{job="splitreel"}', values: 0+60x300}
+      - {series: 'splitreel_step_seconds_count{job="splitreel"}', values: 0x190 1+1x110}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[5h])', eval_time: 300m, exp_samples: []}
+
   - name: a load that never ends
+    interval: 1m
+    input_series:
+      - {series: 'up{job="splitreel"}', values: 1x300}
+      - {series: 'splitreel_ready{job="splitreel"}', values: 0x300}
+      - {series: 'splitreel_workers{job="splitreel", state="loading"}', values: 1x100 0 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 235m, exp_samples: []}
+      - expr: *firing
+        eval_time: 245m
+        exp_samples:
+          - {labels: '{alertname="SplitreelLoadStuck"}', value: 1}
+
+  - name: a download that fails every half hour
+    interval: 1m
+    input_series:
+      - {series: 'up{job="splitreel"}', values: 1x120}
+      - {series: 'splitreel_ready{job="splitreel"}', values: 0x120}
+      - {series: 'splitreel_workers{job="splitreel", state="loading"}', values: 1x120}
+      - {series: 'splitreel_worker_restarts_total{job="splitreel"}', values: 0x30 1x30 2x30 3x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 115m
+        exp_samples:
+          - {labels: '{alertname="SplitreelNotReady"}', value: 1}
+
+  - name: no worker is ready, and none is loading
     interval: 1m
     input_series:
       - {series: 'up{job="splitreel"}', values: 1x120}

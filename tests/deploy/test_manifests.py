@@ -40,10 +40,23 @@ def test_the_image_starts_only_with_a_key():
 def test_the_image_pins_each_dependency_within_its_range():
     file = tomllib.loads((ROOT / "pyproject.toml").read_text())
     project = file["project"]
-    needed = project["dependencies"] + project["optional-dependencies"]["ray"] + file["build-system"]["requires"]
+    extras = project["optional-dependencies"]
+    needed = project["dependencies"] + extras["ray"] + extras["flash"] + file["build-system"]["requires"]
     for requirement in map(Requirement, needed):
         pin = PINS.get(canonicalize_name(requirement.name))
         assert pin and pin in requirement.specifier, f"constraints.txt must pin {requirement}"
+
+
+@pytest.mark.parametrize(
+    ("cuda", "package"), [("13.0", "flash-attn-4[cu13]"), ("12.8", "flash-attn-4"), ("None", None)]
+)
+def test_the_image_has_the_flash_attention_for_its_build_of_torch(run, tmp_path, cuda, package):
+    (step,) = [each for each in re.findall(r"^RUN (.+)", DOCKERFILE.replace("\\\n", ""), re.M) if "flash-attn" in each]
+    for name, script in {"python": f"echo {cuda}", "pip": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    installed = run("sh", "-c", step.replace("/opt/venv/bin", str(tmp_path))).split()
+    assert installed == (["install", "--constraint", "constraints.txt", package] if package else [])
 
 
 @pytest.fixture
@@ -194,6 +207,16 @@ def test_each_worker_has_its_gpus(base, kuberay):
     assert gpus(kuberay.pod) == 0
     in_cluster = sum(group.get("replicas", 1) * gpus(group["template"]) for group in kuberay.ray_groups())
     assert in_cluster == kuberay.settings.workers * kuberay.settings.ranks
+
+
+def test_a_ray_worker_has_expandable_segments_and_a_volume_for_the_largest_download(kuberay):
+    pod = kuberay.ray_groups()[1]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert {"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "expandable_segments:True"} in container["env"]
+    (mount,) = [each for each in container["volumeMounts"] if each["mountPath"] == "/cache/models"]
+    (volume,) = [each for each in pod["volumes"] if each["name"] == mount["name"]]
+    storage = volume["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"]["storage"]
+    assert int(storage.removesuffix("Gi")) * 2**30 > 126e9
 
 
 def test_the_server_joins_the_ray_cluster_with_its_token(kuberay):

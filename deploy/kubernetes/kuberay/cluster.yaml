@@ -69,11 +69,13 @@ spec:
             - name: ray
               image: splitreel
               env:
+                # The splitreel command sets this for itself, but here Ray starts the workers.
+                - {name: PYTORCH_CUDA_ALLOC_CONF, value: "expandable_segments:True"}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: splitreel, key: hf-token, optional: true}
               resources:
-                requests: {cpu: "4", memory: 32Gi}
+                requests: {cpu: "4", memory: 32Gi, ephemeral-storage: 10Gi}  # compiled kernels, and Ray's logs
                 limits: {nvidia.com/gpu: 1, memory: 32Gi}  # at least SPLITREEL_RANKS GPUs, and as many CPUs
               readinessProbe: *raylet
               livenessProbe: *raylet-patiently
@@ -82,5 +84,13 @@ spec:
                 - {name: models, mountPath: /cache/models}
                 - {name: kernels, mountPath: /cache/kernels}
           volumes:
-            - {name: models, emptyDir: {}}
+            # A volume for each pod, made and deleted with it. The largest download is 126 GB, which would not fit on
+            # many nodes' own disks. An emptyDir there would get the pod evicted.
+            - name: models
+              ephemeral:
+                volumeClaimTemplate:
+                  spec:
+                    accessModes: [ReadWriteOnce]
+                    resources:
+                      requests: {storage: 300Gi}
             - {name: kernels, emptyDir: {}}
