@@ -34,7 +34,7 @@ class EngineOptions(Frozen):
     model: str = Field(default="demo", min_length=1, description="A folder or hub id in the diffusers layout, or demo.")
     revision: str | None = Field(default=None, description="A hub model's commit, tag or branch.")
     model_card: Path | CardFile | None = Field(
-        default=None, description="A JSON file of defaults and limits, or lightx2v-4step."
+        default=None, description="A JSON file of defaults and limits, or lightx2v-4step or lingbot-dmd."
     )
     lora: tuple[Lora, ...] = Field(
         default=(), max_length=32, description="FILE[:STRENGTH][@high|@low], a path or on the hub. Repeatable."

@@ -4,7 +4,7 @@ import inspect
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, get_args, get_origin
 
@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 
-def with_options(*models: type[BaseModel]) -> Callable[[Command], Command]:
+def with_options(*models: type[BaseModel], only: Collection[str] = ()) -> Callable[[Command], Command]:
     """Puts an option for each field in place of a command's `**options`. Values stay text, for pydantic to read."""
 
     def option(name: str, model: type[BaseModel]) -> inspect.Parameter:
@@ -44,7 +44,7 @@ def with_options(*models: type[BaseModel]) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
-        added = [option(name, model) for model in models for name in model.model_fields]
+        added = [option(name, model) for model in models for name in model.model_fields if name in only or not only]
         command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
         return command
@@ -89,6 +89,20 @@ def serve(**options: Any) -> None:
     from splitreel_server.serve import serve
 
     serve(settings)
+
+
+@app.command()
+@with_options(EngineOptions, only=("model", "revision", "lora"))
+def download(**options: Any) -> None:
+    """Fetch a model and its LoRAs ahead of time. Like serve, it also reads SPLITREEL_MODEL and the others."""
+    asked = {name: value for name, value in with_environment(EngineOptions, options).items() if name in options}
+    if "model" not in asked:
+        fail("name the model to download: --model owner/name")
+    checked = EngineOptions(**asked)
+
+    from splitreel_server.download import download
+
+    download(checked)
 
 
 @app.command()

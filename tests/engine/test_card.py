@@ -136,3 +136,14 @@ def test_a_field_out_of_its_range_is_refused(fields):
     with pytest.raises(ValidationError) as caught:
         VideoRequest(**{"prompt": "a fox"} | fields)
     assert caught.value.errors()[0]["loc"] == tuple(fields)
+
+
+def test_a_lingbot_folder_says_that_it_is_taken_for_the_base_model_unless_it_has_the_card(checkpoint, tmp_path, caplog):
+    def sampling(card):
+        return card.defaults.sampler, card.defaults.num_inference_steps, card.defaults.guidance_scale
+
+    folder = shutil.copytree(checkpoint("lingbot"), tmp_path / "model")
+    distilled = card_of(folder, model_card="lingbot-dmd")
+    assert sampling(distilled) == ("dmd", 8, 1) and distilled.defaults.flow_shift == 3 and not caplog.text
+    assert sampling(card_of(folder)) == ("unipc", 40, 3)
+    assert re.search(r"taken for LingBot-Video's base model.*--model-card lingbot-dmd", caplog.text)

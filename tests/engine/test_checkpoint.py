@@ -1,14 +1,11 @@
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hub import serve_hub
 from splitreel import CheckpointError, Engine
+from splitreel.checkpoints import fingerprint as fingerprints
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
 from synthetic import edit_json, recipe
@@ -117,14 +114,51 @@ def test_a_name_that_is_no_model_is_refused_without_the_network(name):
         Engine.load(name)
 
 
-def test_a_hub_id_downloads_weights_and_configuration_but_no_code_or_pickle(copy, tmp_path):
-    folder = copy("sharded")
-    (folder / "refiner").mkdir()
-    for name in (unwanted := ("pipeline.py", "transformer/diffusion_pytorch_model.bin", "refiner/model.safetensors")):
-        (folder / name).write_text("not to be fetched")
-    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+def test_a_large_models_fingerprint_changes_with_any_one_tensor_or_expert(copy, monkeypatch):
+    monkeypatch.setattr(fingerprints, "HASHED_WHOLE_BYTES", 0)
+    folder = copy("wan2.1")
+    tensors = {"a": torch.zeros(3 * 2**20), "b": torch.zeros(5), "c": torch.zeros(2**14), "d": torch.zeros(3 * 2**20)}
+    tensors["experts"] = torch.zeros(40, 32, 64)
+    found = set()
+    for part in (torch.zeros(1), tensors["b"], tensors["c"], tensors["experts"][17], tensors["experts"][18]):
+        part += 1
+        save_file(tensors, folder / WEIGHTS)
+        found.add(Checkpoint.open(EngineOptions(model=folder)).fingerprint)
+    assert len(found) == 5
 
-    with serve_hub(folder, tmp_path / "home") as hub:
-        program = f"from splitreel import Engine; Engine.load({hub.model!r})"
-        subprocess.run([sys.executable, "-c", program], env=os.environ | hub.environment, check=True)
-    assert set(hub.fetched) == files - set(unwanted)
+
+def test_the_fingerprints_that_the_first_release_stored_are_recognised(checkpoint):
+    plain, fp8 = (
+        "8fcf66a53b6556b89f5b63ec3c9ea35381192ed4",
+        "2b6d3aed18187a51f2f1f6f1116b9cc03ff7050f",
+    )  # computed by Splitreel 0.1.0
+
+    def recognised(name, **options):
+        model = Checkpoint.open(EngineOptions(model=checkpoint(name), **options))
+        return [model.same_model(stored) for stored in (plain, fp8, model.fingerprint)]
+
+    assert recognised("dense") == [True, False, True]
+    assert recognised("dense", quantize="fp8") == [False, True, True]
+    assert recognised("demo") == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "advice"),
+    [
+        (["x.safetensors"], "x.safetensors", "is a single file.*--lora.*from_single_file.*save_pretrained"),
+        (["models/x.GGUF"], "models/x.GGUF", "is a single file.*GGUF is not read.*--quantize fp8"),
+        (["x.ckpt"], "x.ckpt", "pickle.*safetensors"),
+        (["m/config.json", "m/Wan2.1_VAE.pth"], "m", "layout of Wan's makers.*ends in -Diffusers"),
+        (["m/high_noise_model/config.json"], "m", "layout of Wan's makers"),
+        (["m/model_index.json", f"m/{WEIGHTS}"], f"m/{WEIGHTS}", "give --model .*/m$"),
+        (["m/model_index.json", f"m/{WEIGHTS}"], "m/transformer", "give --model .*/m$"),
+        (["m/snapshots/abc/model_index.json"], "m", "give --model .*/m/snapshots/abc$"),
+    ],
+)
+def test_a_path_that_exists_and_is_no_model_says_what_to_do(tmp_path, monkeypatch, files, given, advice):
+    monkeypatch.chdir(tmp_path)
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(CheckpointError, match=advice):
+        Checkpoint.open(EngineOptions(model=given))

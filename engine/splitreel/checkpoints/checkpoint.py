@@ -1,21 +1,28 @@
 """Everything about a model that its configuration files tell. No weight is read, and torch is not imported."""
 
 import hashlib
-from dataclasses import dataclass
-from functools import cached_property
+import logging
+import re
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from splitreel.card import Abilities, CardFile, Limits, ModelCard
-from splitreel.checkpoints.locate import Location, digest_files, locate, weight_files
+from splitreel.checkpoints.fingerprint import digest_model
+from splitreel.checkpoints.locate import HubUnreachable, Location, digest_files, locate
 from splitreel.checkpoints.lora_files import LoraFile, locate_lora
-from splitreel.checkpoints.makers import FAMILIES, makers_settings
+from splitreel.checkpoints.makers import FAMILIES, SHIPPED_CARDS, makers_settings, may_be_distilled
 from splitreel.errors import CheckpointError, RequestError
 from splitreel.models.config import PipelineConfig, SchedulerConfig, TextEncoderConfig, TransformerConfig, VaeConfig
 from splitreel.models.wan_config import WanConfig
 from splitreel.options import EngineOptions
 from splitreel.prompts import TokenCounter, check_prompts, load_token_counter
 from splitreel.request import ResolvedRequest, VideoRequest
-from splitreel.schema import read_json
+from splitreel.schema import describe, read_json
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Checkpoint:
     card: ModelCard
     loras: tuple[LoraFile, ...]
     fp8: bool
+    _compared: dict[str, bool] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def open(cls, options: EngineOptions) -> "Checkpoint":
@@ -36,11 +44,11 @@ class Checkpoint:
         folder = location.folder
         pipeline = read_json(folder / "model_index.json", PipelineConfig)
         family, ratio = FAMILIES[pipeline.class_name], pipeline.boundary_ratio
-        names = ["transformer"] if ratio is None else ["transformer", "transformer_2"]
+        names = _transformer_names(location, pipeline)
         transformers = {name: read_json(folder / name / "config.json", family.transformer) for name in names}
         text_encoder = read_json(folder / "text_encoder/config.json", family.text_encoder)
         vae = read_json(folder / "vae/config.json", VaeConfig)
-        scheduler = read_json(folder / "scheduler/scheduler_config.json", SchedulerConfig)
+        scheduler = _read_scheduler(folder, pipeline)
         for name, config in transformers.items():
             if (config.in_channels, config.text_dim) != (vae.z_dim, text_encoder.width):
                 raise CheckpointError(
@@ -48,7 +56,8 @@ class Checkpoint:
                     f"but the VAE has {vae.z_dim} and the text encoder {text_encoder.width}"
                 )
 
-        card = _makers_card(pipeline, list(transformers.values()), text_encoder, vae, scheduler)
+        hub_id = None if location.snapshot is None else options.model
+        card = makers_card = _makers_card(pipeline, list(transformers.values()), text_encoder, vae, scheduler, hub_id)
         own_card = folder / "splitreel.json"
         if own_card.exists():
             card = card.overlaid(read_json(own_card, CardFile), str(own_card))
@@ -57,23 +66,45 @@ class Checkpoint:
         if overrides is not None:
             card = card.overlaid(overrides, str(given) if isinstance(given, Path) else "the given card")
         _check_defaults(card)
+        if card is makers_card and may_be_distilled(transformers[names[0]], scheduler, hub_id):
+            _warn_once(
+                f"{options.model} is taken for LingBot-Video's base model, which needs 40 guided steps. The distilled "
+                "model has the same configuration: if this is that one, add --model-card lingbot-dmd"
+            )
 
         boundary = None if ratio is None else round(ratio * scheduler.num_train_timesteps, 6)
+        if boundary is not None and len(names) == 1:
+            if names == ["transformer"]:
+                scheduler = scheduler.model_copy(update={"lowest_timestep": boundary})
+            boundary = None
         loras = tuple(locate_lora(lora, names) for lora in options.lora)
         return cls(
             location, transformers, boundary, text_encoder, vae, scheduler, card, loras, options.quantize == "fp8"
         )
 
     @property
+    def stored_tokenizer(self) -> Path:
+        """The file in the model's own folder that holds the vocabulary."""
+        folder = self.location.folder / self.text_encoder.TOKENIZER
+        for name in ("tokenizer.json", "spiece.model"):
+            if name in self.location.file_names(folder.name):
+                return folder / name
+        raise CheckpointError(f"{folder / 'tokenizer.json'} is missing")
+
+    @cached_property
     def tokenizer(self) -> Path:
-        path = self.location.folder / self.text_encoder.TOKENIZER / "tokenizer.json"
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing")
-        return path
+        """A `tokenizer.json`, which lies outside the model's folder if it had to be made from a `spiece.model`."""
+        stored = self.stored_tokenizer
+        if stored.suffix == ".json":
+            return stored
+        from splitreel.checkpoints.spiece import converted_tokenizer
+
+        self.location.fetch([stored])
+        return converted_tokenizer(stored)
 
     def pinned(self, options: EngineOptions) -> EngineOptions:
         """Options that open this very model in another process, even if a branch moves or a card's file changes."""
-        folder, commit = self.location
+        folder, commit = self.location.folder, self.location.commit
         fields = {name: getattr(options, name) for name in EngineOptions.model_fields}
         model = options.model if commit or options.model == "demo" else folder
         card = CardFile(defaults=self.card.defaults, limits=self.card.limits)
@@ -91,39 +122,83 @@ class Checkpoint:
         return dense_wan and self.scheduler.by_diffusers and not self.loras
 
     def trainable(self, transformer: str) -> WanConfig:
+        if "transformer" not in self.transformers:
+            raise CheckpointError(
+                f"{self.location.folder} has only a transformer_2, so it cannot be trained or upcycled"
+            )
         if not isinstance(config := self.transformers[transformer], WanConfig):
             raise CheckpointError(
                 f"{self.location.folder} is no Wan or SplitMoE model, and only those can be trained or upcycled"
             )
         return config
 
-    def download_weights(self, options: EngineOptions) -> None:
-        if self.location.commit is not None:
-            locate(options.model, self.location.commit, self.components)
+    def download_weights(self, options: EngineOptions | None = None) -> None:
+        """Fetches the files of a hub model that `open` has not. A local model needs nothing."""
+        if self.location.snapshot is not None:
+            self.location.fetch([self.stored_tokenizer, *self._all_weight_files()])
 
     def weight_files(self, component: str) -> list[Path]:
-        return weight_files(self.location.folder / component)
+        return self.location.weights(component).files
+
+    def _all_weight_files(self) -> list[Path]:
+        return [path for component in self.components for path in self.weight_files(component)]
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for a copy of the model, and different once its weights, configuration, LoRAs or rounding differ."""
-        if not self.loras and not self.fp8:
-            return self._base_fingerprint()
-        identities = [self._base_fingerprint(), *(lora.identity() for lora in self.loras), *["fp8"] * self.fp8]
-        return hashlib.sha256(repr(identities).encode()).hexdigest()[:40]
+        """The same for a copy of the model, and different once its weights, configuration, LoRAs or rounding differ.
+
+        A hub model's is known before its weights are downloaded, and depends only on the files that are read.
+        """
+        return self._with_changes(self._files_digest)
 
     def same_model(self, stored_fingerprint: str) -> bool:
-        """Whether a job that was stored with this fingerprint can be finished by this checkpoint."""
-        return stored_fingerprint == self.fingerprint
+        """Whether a job that was stored with this fingerprint can be finished by this checkpoint.
 
-    def _base_fingerprint(self) -> str:
-        if self.location.commit is not None:
-            return self.location.commit
+        Raises `HubUnreachable` if only the hub could tell, and it does not answer.
+        """
+        if stored_fingerprint == self.fingerprint:
+            return True
+        if not re.fullmatch("[0-9a-f]{40}", stored_fingerprint):
+            return False
+        if stored_fingerprint not in self._compared:
+            self._compared[stored_fingerprint] = self._matches_short_fingerprint(stored_fingerprint)
+        return self._compared[stored_fingerprint]
+
+    def _matches_short_fingerprint(self, stored: str) -> bool:
+        """Splitreel 0.1.0 stored 40 digits, made from a hub model's commit or from samples of a local model's files."""
+        folder, snapshot = self.location.folder, self.location.snapshot
+        if snapshot is None:
+            files = [folder / "model_index.json", folder / "scheduler/scheduler_config.json", self.stored_tokenizer]
+            for component in self.components:
+                files += [folder / component / "config.json", *self.weight_files(component)]
+            return self._with_changes(digest_files(files)[:40])[:40] == stored
+        # With LoRAs or FP8 the commit was hashed, so it can only be found among those in the cache.
+        for commit in dict.fromkeys([snapshot.commit, stored, *snapshot.cached_commits()]):
+            if self._with_changes(commit)[:40] == stored:
+                try:
+                    earlier = Checkpoint.open(EngineOptions(model=snapshot.repo_id, revision=commit))
+                    return earlier._files_digest == self._files_digest
+                except HubUnreachable:
+                    raise
+                except CheckpointError:  # it is no commit of this repository, or one that holds no model
+                    return False
+        return False
+
+    @cached_property
+    def _files_digest(self) -> str:
         folder = self.location.folder
-        files = [folder / "model_index.json", folder / "scheduler/scheduler_config.json", self.tokenizer]
-        for component in self.components:
-            files += [folder / component / "config.json", *self.weight_files(component)]
-        return digest_files(files)[:40]
+        configs = [folder / "model_index.json", folder / "scheduler/scheduler_config.json"]
+        configs += [folder / component / "config.json" for component in self.components]
+        return digest_model(self.location, configs, self.stored_tokenizer, self._all_weight_files())
+
+    def _with_changes(self, digest: str) -> str:
+        """Adds the LoRAs and the rounding to the digest of the model's files."""
+        changes = self._lora_identities + (["fp8"] if self.fp8 else [])
+        return hashlib.sha256(repr([digest, *changes]).encode()).hexdigest() if changes else digest
+
+    @cached_property
+    def _lora_identities(self) -> list[str]:
+        return [lora.identity() for lora in self.loras]
 
     @cached_property
     def count_tokens(self) -> TokenCounter:
@@ -140,8 +215,47 @@ class Checkpoint:
         return 1, self.vae.z_dim, frames, request.height // scale, request.width // scale
 
 
+@cache
+def _warn_once(message: str) -> None:
+    """A command opens its model more than once."""
+    log.warning("%s", message)
+
+
+def _transformer_names(location: Location, pipeline: PipelineConfig) -> list[str]:
+    """The transformers that `WanPipeline` would run. It needs only one, if no timestep falls to the other."""
+    names = [
+        name
+        for name in ("transformer", "transformer_2")
+        if pipeline.library_and_class(name) or "config.json" in location.file_names(name)
+    ]
+    ratio = pipeline.boundary_ratio
+    if names == ["transformer_2"] and (ratio is None or ratio < 1):
+        raise CheckpointError(
+            f"{location.folder} has only a transformer_2, and its boundary_ratio gives the first steps to a "
+            "transformer that is missing: add that one, or set boundary_ratio to 1 in model_index.json"
+        )
+    return ["transformer"] if ratio is None or not names else names
+
+
+def _read_scheduler(folder: Path, pipeline: PipelineConfig) -> SchedulerConfig:
+    """diffusers takes the scheduler's class from model_index.json, and only its settings from its own file."""
+    scheduler = read_json(folder / "scheduler/scheduler_config.json", SchedulerConfig)
+    library, name = pipeline.library_and_class("scheduler") or (None, None)
+    if library != "diffusers" or not scheduler.by_diffusers or name == scheduler.class_name:
+        return scheduler
+    disagreement = f"{folder}: model_index.json names {name}, and the scheduler's file {scheduler.class_name}"
+    # Settings that were written for UniPC keep it, because another class would silently drop their shift.
+    if scheduler.sampler != "unipc":
+        try:
+            scheduler = SchedulerConfig.model_validate(scheduler.saved_settings() | {"_class_name": name})
+        except ValidationError as error:
+            raise CheckpointError(f"{disagreement}: {describe(error)}") from error
+    _warn_once(f"{disagreement}; {scheduler.class_name} is used")
+    return scheduler
+
+
 def _card_file(given: Path) -> Path:
-    shipped = Path(__file__).with_name("cards") / f"{str(given).lower()}.json"
+    shipped = SHIPPED_CARDS / f"{str(given).lower()}.json"
     return shipped if len(given.parts) == 1 and not given.exists() and shipped.is_file() else given.expanduser()
 
 
@@ -151,6 +265,7 @@ def _makers_card(
     text: TextEncoderConfig,
     vae: VaeConfig,
     scheduler: SchedulerConfig,
+    hub_id: str | None,
 ) -> ModelCard:
     config = transformers[0]
     _, tall, wide = (patch * vae.spatial_scale for patch in config.patch_size)
@@ -164,7 +279,7 @@ def _makers_card(
         two_transformers=len(transformers) == 2,
         routed_experts=any(each.moe is not None and each.moe.layers for each in transformers),
     )
-    source, defaults = makers_settings(pipeline, transformers, scheduler)
+    source, defaults = makers_settings(pipeline, transformers, scheduler, hub_id)
     return ModelCard(defaults=defaults, limits=Limits(), abilities=abilities, sources=(source,))
 
 

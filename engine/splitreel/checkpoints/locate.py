@@ -1,69 +1,190 @@
-"""From a model's name to a folder, and from a folder to its weight files."""
+"""Finds a model by its name, and the files in it that are read."""
 
 import hashlib
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
 
 from splitreel.errors import CheckpointError
 from splitreel.schema import read_json
 
+if TYPE_CHECKING:
+    from splitreel.checkpoints.hub import Snapshot
+
 DEMO = Path(__file__).parents[1] / "demo"
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
-CONFIG_PATTERNS = ["*.json", "tokenizer/*.model"]
-WEIGHT_PATTERNS = [f"{stem}{shard}.safetensors" for stem in WEIGHT_STEMS for shard in ("", "-*")]
+PRECISION_VARIANTS = ("fp32", "fp16", "bf16")  # the most precise first
+PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 SAMPLES, SAMPLE_BYTES = 256, 2**16
+# The files that describe a model. All are small, and those that a hub model has are downloaded together.
+CONFIG_FILE = re.compile(
+    r"model_index\.json|splitreel\.json|scheduler/scheduler_config\.json|(tokenizer|processor)/[^/]+\.json"
+    r"|(transformer|transformer_2|text_encoder|vae)/(config|[^/]+\.safetensors[^/]*\.index[^/]*)\.json"
+)
+LAYOUT = "Splitreel runs a folder or hub id in the diffusers layout, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+CONVERSION = (
+    "To run a Wan transformer of your own, load it with diffusers' WanTransformer3DModel.from_single_file, give it to "
+    "WanPipeline.from_pretrained(BASE_MODEL, transformer=...), and name the folder that save_pretrained writes"
+)
 
 
-class Location(NamedTuple):
-    folder: Path
-    commit: str | None  # of a hub model
+class HubUnreachable(CheckpointError):
+    """The network or the hub has kept failing. A later try may succeed."""
+
+
+class NoSuchRevision(CheckpointError):
+    """The repository exists, and does not have this branch, tag or commit."""
 
 
 class ShardIndex(BaseModel):
     weight_map: dict[str, str]
 
 
-def locate(model: str, revision: str | None, weights_of: Iterable[str] = ()) -> Location:
-    """A hub model is downloaded: its configuration, and those components' weights. Never code or pickles."""
-    folder = DEMO if model == "demo" else Path(model).expanduser()
-    if folder.is_dir():
-        if revision is not None:
-            raise CheckpointError(f"a revision is for hub models, and {model} is a local one")
-        return Location(Path(os.path.abspath(folder)), None)  # noqa: PTH100 (a link keeps its name)
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        raise CheckpointError(f"{model} is not a folder, a hub id such as owner/name, or 'demo'")
-
-    from huggingface_hub import snapshot_download  # a third of a second that local models need not pay
-
-    patterns = CONFIG_PATTERNS + [f"{component}/{name}" for component in weights_of for name in WEIGHT_PATTERNS]
-    try:
-        snapshot = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub client lets its HTTP library's own errors through
-        cause = " ".join(str(error).split())
-        raise CheckpointError(f"{model} is not a folder, and could not be fetched from the hub: {cause}") from error
-    return Location(snapshot, snapshot.name)
+class StoredWeights(NamedTuple):
+    files: list[Path]
+    variant: str | None  # such as fp16, in diffusion_pytorch_model.fp16.safetensors
 
 
-def weight_files(component: Path) -> list[Path]:
-    """The safetensors files of one component, sharded or not."""
-    stem = WEIGHT_STEMS[component.name == "text_encoder"]
-    index = component / f"{stem}.safetensors.index.json"
-    names = set(read_json(index, ShardIndex).weight_map.values()) if index.exists() else {f"{stem}.safetensors"}
-    for name in sorted(names):
+@dataclass(frozen=True)
+class Location:
+    """A model's folder. A hub model's folder holds only the files that have been fetched so far."""
+
+    folder: Path
+    snapshot: "Snapshot | None" = None
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.snapshot is None else self.snapshot.commit
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def file_names(self, subfolder: str) -> set[str]:
+        if self.snapshot is None:
+            return {path.name for path in (self.folder / subfolder).glob("*") if path.is_file()}
+        return {Path(name).name for name in self.snapshot.files if Path(name).parent == Path(subfolder)}
+
+    def size(self, path: Path) -> int:
+        return path.stat().st_size if self.snapshot is None else self.snapshot.files[self.name_of(path)].size
+
+    def fetch(self, paths: Iterable[Path]) -> None:
+        if self.snapshot is not None:
+            self.snapshot.fetch([self.name_of(path) for path in paths])
+
+    def weights(self, component: str) -> StoredWeights:
+        """Finds the safetensors files of one component, sharded or not. They need not have been fetched."""
+        folder, present = self.folder / component, self.file_names(component)
+        stem = WEIGHT_STEMS[1] if component == "text_encoder" else WEIGHT_STEMS[0]
+        stored: dict[str | None, list[str]] = {}
+        for name in sorted(present):
+            # The last form is the name that older versions of diffusers gave an index.
+            forms = (
+                r"(?:\.(\w+))?\.safetensors|\.safetensors\.index(?:\.(\w+))?\.json|\.safetensors\.(\w+)\.index\.json"
+            )
+            if match := re.fullmatch(f"{stem}(?:{forms})", name):
+                stored.setdefault(match[1] or match[2] or match[3], []).append(name)
+        if not stored:
+            raise CheckpointError(f"{folder / stem}.safetensors is missing (only safetensors weights are read)")
+        variant = _choose_variant(folder, list(stored))
+        indexes = [folder / name for name in stored[variant] if name.endswith(".json")]
+        whole = [name for name in stored[variant] if not name.endswith(".json")]
+        names = _shard_names(indexes[0]) if indexes else whole
+        if whole and not present.issuperset(names):
+            names = whole  # saving a model whole over its shards removes the shards, but leaves their index
+        for name in names:
+            if name not in present:
+                raise CheckpointError(f"{folder / name} is missing (only safetensors weights are read)")
+        return StoredWeights([folder / name for name in names], variant)
+
+
+def _choose_variant(folder: Path, variants: list[str | None]) -> str | None:
+    if len(variants) == 1:
+        return variants[0]
+    for variant in (None, *PRECISION_VARIANTS):
+        if variant in variants:
+            return variant
+    listed = " and ".join(map(str, variants))
+    raise CheckpointError(f"{folder} holds the variants {listed} of its weights: keep only the one that is to run")
+
+
+def _shard_names(index: Path) -> list[str]:
+    names = sorted(set(read_json(index, ShardIndex).weight_map.values()))
+    if not names:
+        raise CheckpointError(f"{index} names no shard")
+    for name in names:
         if Path(name).name != name:
             raise CheckpointError(f"{index} names a shard outside its folder: {name!a}")
-        if not (component / name).is_file():
-            raise CheckpointError(f"{component / name} is missing (only safetensors weights are read)")
-    return [component / name for name in sorted(names)]
+    return names
+
+
+def locate(model: str, revision: str | None) -> Location:
+    """Of a hub model, only the configuration is downloaded here."""
+    path = DEMO if model == "demo" else Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"a revision is for hub models, and {model} is a local one")
+        location = Location(Path(os.path.abspath(path)))  # noqa: PTH100 (a link keeps its name)
+    elif path.exists():
+        raise CheckpointError(_advice_for_file(path))
+    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
+        from splitreel.checkpoints.hub import Snapshot  # local models need not import the hub's client
+
+        snapshot = Snapshot.open(model, revision)
+        location = Location(snapshot.folder, snapshot)
+    else:
+        raise CheckpointError(f"{model} is not a folder, a hub id such as owner/name, or 'demo'")
+    if "model_index.json" not in location.file_names(""):
+        raise CheckpointError(f"{model} has no model_index.json. {_advice_for_folder(location)}")
+    if location.snapshot is not None:
+        location.snapshot.fetch(list(filter(CONFIG_FILE.fullmatch, location.snapshot.files)))
+    return location
+
+
+def _enclosing_model(path: Path) -> Path | None:
+    """The model that a file or folder is a part of."""
+    return next((folder for folder in path.absolute().parents[:2] if (folder / "model_index.json").is_file()), None)
+
+
+def _advice_for_file(path: Path) -> str:
+    problem, suffix = f"{path} is a single file, and {LAYOUT}", path.suffix.lower()
+    if suffix == ".gguf":
+        return f"{problem}. GGUF is not read: to save memory, give such a model --quantize fp8 or --memory-budget"
+    if suffix in PICKLE_SUFFIXES:
+        return f"{problem}. It is also a pickle, which can run code and is never loaded: use a safetensors release"
+    if (model := _enclosing_model(path)) is not None:
+        return f"{problem}. It lies in such a folder: give --model {model}"
+    return f"{problem}. If it is a LoRA, give it as --lora. {CONVERSION}"
+
+
+def _advice_for_folder(location: Location) -> str:
+    folder, names = location.folder, location.file_names("")
+    if (model := _enclosing_model(folder)) is not None:
+        return f"It is a part of a model: give --model {model}"
+    if location.file_names("high_noise_model") or any(re.fullmatch(r"(Wan.*_VAE|models_t5.*)\.pth", n) for n in names):
+        return (
+            "It is in the layout of Wan's makers, whose text encoder and VAE are pickles, which are never loaded. "
+            f"{LAYOUT}: each of their models has one, whose name ends in -Diffusers"
+        )
+    if location.snapshot is None:
+        for pattern in ("*/model_index.json", "snapshots/*/model_index.json"):
+            if inside := sorted(folder.glob(pattern)):
+                return f"A folder inside it has one: give --model {inside[0].parent}"
+    return f"{LAYOUT}. If it holds a LoRA, give that as --lora. {CONVERSION}"
+
+
+def in_decimal_units(size: float) -> str:
+    """A size in the units that the hub shows."""
+    name, unit = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / unit:.1f} {name}"
 
 
 def digest_files(files: list[Path]) -> str:
-    """Tells checkpoints apart without reading 60 GB: up to 16 MiB of each file is hashed, evenly spread."""
+    """Hashes up to 16 MiB of each file, evenly spread. Stored digests are compared with it, so it must not change."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size

@@ -34,31 +34,93 @@ class ComponentConfig(BaseModel):
     @classmethod
     def _refuse_unknown_class(cls, config: Any) -> Any:
         if isinstance(config, dict) and (name := config.get(cls.CLASS_KEY, cls.CLASSES[0])) not in cls.CLASSES:
-            raise ValueError(f"unknown model class {name!r}: Splitreel runs {' and '.join(cls.CLASSES)}")
+            raise ValueError(f"unknown model class {name!r}: Splitreel runs {', '.join(cls.CLASSES)}")
         return config
 
 
 class PipelineConfig(ComponentConfig):
-    CLASSES = ("WanPipeline", "WanDMDPipeline", "LingBotVideoPipeline")
+    # A text-to-video model may have been saved by one of Wan's other pipelines, and WanPipeline loads it all the same.
+    CLASSES = (
+        "WanPipeline",
+        "WanDMDPipeline",
+        "WanVideoToVideoPipeline",
+        "WanImageToVideoPipeline",
+        "LingBotVideoPipeline",
+    )
     class_name: str = Field(default=CLASSES[0], alias="_class_name")
-    boundary_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    boundary_ratio: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+
+    def library_and_class(self, component: str) -> tuple[str, str] | None:
+        """None for a component that the pipeline was saved without."""
+        match (self.model_extra or {}).get(component):
+            case [str(library), str(name)]:
+                return library, name
+        return None
+
+
+# The schedulers of diffusers that WanPipeline can step through with no further package, and the setting that holds
+# the shift of each. A checkpoint's files can make us import no other class.
+SHIFT_SETTINGS: dict[str, str | None] = {
+    "UniPCMultistepScheduler": "flow_shift",
+    "DEISMultistepScheduler": "flow_shift",
+    "DPMSolverMultistepScheduler": "flow_shift",
+    "DPMSolverSinglestepScheduler": "flow_shift",
+    "SASolverScheduler": "flow_shift",
+    "FlowMatchEulerDiscreteScheduler": "shift",
+    "FlowMatchHeunDiscreteScheduler": "shift",
+    "FlowMatchLCMScheduler": "shift",
+    "FlowMapEulerDiscreteScheduler": "shift",
+    "MiniMaxH3Scheduler": "shift",
+    "LTXEulerAncestralRFScheduler": None,
+    "CMStochasticIterativeScheduler": None,
+    "EDMDPMSolverMultistepScheduler": None,
+    "EDMEulerScheduler": None,
+    "EulerDiscreteScheduler": None,
+    "EulerAncestralDiscreteScheduler": None,
+    "HeunDiscreteScheduler": None,
+    "KDPM2DiscreteScheduler": None,
+    "KDPM2AncestralDiscreteScheduler": None,
+}
+UNIPC, LINGBOT_UNIPC, LINGBOT_DMD = "UniPCMultistepScheduler", "FlowUniPCMultistepScheduler", "DMDStudentScheduler"
 
 
 class SchedulerConfig(ComponentConfig):
-    CLASSES = ("UniPCMultistepScheduler", "FlowUniPCMultistepScheduler", "DMDStudentScheduler")
-    class_name: str = Field(default=CLASSES[0], alias="_class_name", exclude=True)
+    CLASSES = (*SHIFT_SETTINGS, LINGBOT_UNIPC, LINGBOT_DMD)
+    class_name: str = Field(default=UNIPC, alias="_class_name", exclude=True)
     num_train_timesteps: PositiveInt = 1000
     flow_shift: PositiveFloat = 1.0
+    shift: PositiveFloat | None = None
     high_noise_threshold: float = Field(default=0.5, exclude=True)  # this and the next are the dmd sampler's
     ddim_eta: Literal[1] = Field(default=1, exclude=True)
+    # Not in the file: the boundary of a model that lacks the transformer for the timesteps below it.
+    lowest_timestep: float | None = Field(default=None, exclude=True)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sampler == "scheduler" and (self.model_extra or {}).get("use_dynamic_shifting"):
+            raise ValueError("use_dynamic_shifting needs a shift that Wan does not define: set it to false")
+        return self
 
     @property
     def by_diffusers(self) -> bool:
-        return self.class_name == self.CLASSES[0]
+        return self.class_name in SHIFT_SETTINGS
 
     @property
     def distilled(self) -> bool:
-        return self.class_name == self.CLASSES[2]
+        return self.class_name == LINGBOT_DMD
+
+    @property
+    def sampler(self) -> Literal["unipc", "scheduler"]:
+        """The sampler that steps as the saved class does, unless the model is distilled."""
+        return "scheduler" if self.by_diffusers and self.class_name != UNIPC else "unipc"
+
+    def saved_settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+    @property
+    def saved_shift(self) -> float:
+        setting = SHIFT_SETTINGS.get(self.class_name, "flow_shift")
+        return 1.0 if setting is None else getattr(self, setting) or 1.0
 
 
 class VaeConfig(ComponentConfig):

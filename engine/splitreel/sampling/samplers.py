@@ -1,15 +1,19 @@
 """How a velocity moves the latents. A sampler is made for one job, and its history and noise die with it."""
 
+import inspect
 import math
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from diffusers import UniPCMultistepScheduler
 from numpy.typing import NDArray
 from torch import Tensor
 
-from splitreel.models.config import SchedulerConfig
+from splitreel.errors import CheckpointError, RequestError
+from splitreel.models.config import SHIFT_SETTINGS, UNIPC, SchedulerConfig
 from splitreel.request import ResolvedRequest
 
 LINGBOT_FIRST_SIGMA = float(np.float32(0.999))
@@ -19,6 +23,19 @@ def warp(sigmas: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
     return shift * sigmas / (1 + (shift - 1) * sigmas)
 
 
+def _diffusers_scheduler(name: str, settings: dict[str, Any], steps: int, **schedule: Any) -> Any:
+    """Ready for its first step, as `WanPipeline` makes it."""
+    import diffusers
+
+    try:
+        scheduler = getattr(diffusers, name).from_config(settings)
+        scheduler.set_timesteps(steps, **schedule)
+    except (ValueError, TypeError, NotImplementedError, ImportError) as error:
+        raise CheckpointError(f"diffusers cannot run {name} with the model's scheduler_config.json: {error}") from error
+    scheduler.set_begin_index(0)
+    return scheduler
+
+
 class Sampler(ABC):
     timesteps: Tensor  # on the CPU
     sigmas: list[float]  # one more than the timesteps: the last is 0
@@ -26,6 +43,12 @@ class Sampler(ABC):
     def __init__(self, config: SchedulerConfig, request: ResolvedRequest, shape: tuple[int, ...]) -> None:
         self._config, self._shape, self._generator = config, shape, torch.Generator().manual_seed(request.seed)
         self._plan(request)
+        if config.lowest_timestep is not None and (lowest := float(self.timesteps.min())) < config.lowest_timestep:
+            raise RequestError(
+                f"these steps go down to timestep {lowest:g}, and those below {config.lowest_timestep:g} need a "
+                "transformer_2, which the model lacks: add it, or set boundary_ratio to null in model_index.json",
+                "num_inference_steps",
+            )
 
     def noise(self) -> Tensor:
         """The first draw is the starting latents, as diffusers draws them."""
@@ -47,15 +70,19 @@ class Sampler(ABC):
 
 class UniPC(Sampler):
     def _plan(self, request: ResolvedRequest) -> None:
-        settings, steps = self._config.model_dump() | {"flow_shift": request.flow_shift}, request.num_inference_steps
-        sigmas = None
-        if not self._config.by_diffusers:
-            settings |= {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+        config, steps, sigmas = self._config, request.num_inference_steps, None
+        flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+        if config.class_name == UNIPC:
+            settings = config.saved_settings()
+        elif config.by_diffusers:  # the saved settings are another scheduler's
+            settings = flow | {"num_train_timesteps": config.num_train_timesteps}
+        else:
+            settings = config.saved_settings() | flow
             settings.pop("shift", None)  # the request's takes its place
             sigmas = np.linspace(LINGBOT_FIRST_SIGMA, 0, steps + 1)[:-1]
-        self._scheduler = UniPCMultistepScheduler.from_config(settings)
-        self._scheduler.set_timesteps(steps, sigmas=sigmas)
-        self._scheduler.set_begin_index(0)
+        self._scheduler = _diffusers_scheduler(
+            UNIPC, settings | {"flow_shift": request.flow_shift}, steps, sigmas=sigmas
+        )
         self.timesteps, self.sigmas = self._scheduler.timesteps, self._scheduler.sigmas.tolist()
 
     def step(self, index: int, velocity: Tensor, latents: Tensor) -> Tensor:
@@ -75,6 +102,74 @@ class UniPC(Sampler):
         scheduler.model_outputs = [history.get(f"output_{age}") for age in range(len(scheduler.model_outputs))]
         scheduler.last_sample = history["last_sample"]
         scheduler.this_order, scheduler.lower_order_nums = history["orders"].tolist()
+
+
+class SavedScheduler(Sampler):
+    """Steps with the scheduler that the model was saved with. Heun's and the like take two timesteps for a step."""
+
+    def _plan(self, request: ResolvedRequest) -> None:
+        name, settings = self._config.class_name, self._config.saved_settings()
+        if request.flow_shift != self._config.saved_shift:
+            if (setting := SHIFT_SETTINGS[name]) is None:
+                raise RequestError(f"the model's {name} has no shift: leave flow_shift out", "flow_shift")
+            settings[setting] = request.flow_shift
+        self._scheduler = scheduler = _diffusers_scheduler(name, settings, request.num_inference_steps)
+        self.timesteps, self.sigmas = scheduler.timesteps, scheduler.sigmas.tolist()
+        draws_noise = "generator" in inspect.signature(scheduler.step).parameters
+        self._step_options = {"generator": self._generator} if draws_noise else {}
+        self._untouched = self._attributes()
+
+    def step(self, index: int, velocity: Tensor, latents: Tensor) -> Tensor:
+        timestep = self.timesteps[index]
+        moved: Tensor = self._scheduler.step(velocity, timestep, latents, return_dict=False, **self._step_options)[0]
+        return moved
+
+    def _attributes(self) -> dict[str, Any]:
+        """The scheduler's attributes. An item of a list is named NAME.INDEX."""
+        attributes: dict[str, Any] = {}
+        for name, value in vars(self._scheduler).items():
+            if isinstance(value, list):
+                attributes |= {f"{name}.{index}": item for index, item in enumerate(value)}
+            else:
+                attributes[name] = value
+        return attributes
+
+    def history(self) -> dict[str, Tensor]:
+        """Schedulers have no interface for their state, so this is every attribute that the steps have replaced."""
+        history = super().history()
+        for name, value in self._attributes().items():
+            if name in self._untouched and self._untouched[name] is value:
+                continue
+            if isinstance(value, Tensor):
+                history[f"tensor {name}"] = value
+            elif isinstance(value, torch.Size):
+                history[f"shape {name}"] = torch.tensor(value)
+            elif value is None:
+                history[f"none {name}"] = torch.tensor(0)
+            else:
+                history[f"integer {name}"] = torch.tensor(operator.index(value))
+        return history
+
+    def restore(self, done: int, history: dict[str, Tensor]) -> None:
+        super().restore(done, history)
+        for key, tensor in history.items():
+            if key == "generator":
+                continue
+            kind, path = key.split(" ")
+            name, _, index = path.partition(".")
+            value = _RESTORERS[kind](tensor)
+            if index:
+                getattr(self._scheduler, name)[int(index)] = value
+            else:
+                setattr(self._scheduler, name, value)
+
+
+_RESTORERS: dict[str, Callable[[Tensor], object]] = {
+    "tensor": lambda tensor: tensor if tensor.dim() else tensor.cpu(),  # timesteps and sigmas live on the CPU
+    "shape": lambda tensor: torch.Size(tensor.tolist()),
+    "none": lambda _: None,
+    "integer": int,
+}
 
 
 class Euler(Sampler):
@@ -114,4 +209,16 @@ class Dmd(Euler):
         return (1 - following) * (latents - sigma * velocity) + following * noise
 
 
-SAMPLERS: dict[str, type[Sampler]] = {"unipc": UniPC, "euler": Euler, "renoise": Renoise, "dmd": Dmd}
+def _models_own(config: SchedulerConfig, request: ResolvedRequest, shape: tuple[int, ...]) -> Sampler:
+    if config.sampler == "scheduler":
+        return SavedScheduler(config, request, shape)
+    return (Dmd if config.distilled else UniPC)(config, request, shape)
+
+
+SAMPLERS: dict[str, Callable[[SchedulerConfig, ResolvedRequest, tuple[int, ...]], Sampler]] = {
+    "unipc": UniPC,
+    "euler": Euler,
+    "renoise": Renoise,
+    "dmd": Dmd,
+    "scheduler": _models_own,
+}

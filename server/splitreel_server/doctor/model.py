@@ -1,6 +1,7 @@
 """A few steps of the operator's own model, beside another implementation."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import diffusers
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.engine import Engine
 from splitreel.errors import OptionError
+from splitreel.models.config import SHIFT_SETTINGS
 from splitreel.options import EngineOptions
 from splitreel.placement.target import Target
 from splitreel.prompts import EXAMPLE
@@ -27,7 +29,8 @@ def compare(options: EngineOptions) -> Finding:
     card = checkpoint.card
     sides = {name: min(SIDE, getattr(card.defaults, name)) for name in ("width", "height")}
     prompt = EXAMPLE if card.abilities.structured_prompts else "a red kite moving left over a beach"
-    settings = {"num_frames": 5, "num_inference_steps": STEPS, "sampler": "unipc", "timesteps": (), "seed": 0}
+    settings = {"num_frames": 5, "num_inference_steps": STEPS, "timesteps": (), "seed": 0}
+    settings["sampler"] = checkpoint.scheduler.sampler
     request = card.resolve(VideoRequest.model_validate(sides | settings | {"prompt": prompt, "preset": "exact"}))
 
     ours, fact = _generate(options, request), f"after {STEPS} steps in {target.dtype_name}"
@@ -61,10 +64,7 @@ def _by_diffusers(checkpoint: Checkpoint, request: ResolvedRequest, target: Targ
     for library in (diffusers, transformers):
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
-    pipeline = diffusers.WanPipeline.from_pretrained(
-        checkpoint.location.folder, dtype=target.dtype, use_safetensors=True
-    )
-    pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config, flow_shift=request.flow_shift)
+    pipeline = _load_pipeline(checkpoint, request, target.dtype)
     pipeline.set_progress_bar_config(disable=True)
     if target.device.type == "cuda":
         pipeline.enable_sequential_cpu_offload(device=target.device)
@@ -76,5 +76,31 @@ def _by_diffusers(checkpoint: Checkpoint, request: ResolvedRequest, target: Targ
         last.update(tensors)
         return {}
 
-    frames = pipeline(**fields, generator=torch.Generator().manual_seed(request.seed), callback_on_step_end=keep).frames
+    # The pipeline gives its scheduler no generator, so one that adds noise draws it from torch's global generator.
+    frames = pipeline(**fields, generator=torch.manual_seed(request.seed), callback_on_step_end=keep).frames
     return last["latents"].float().cpu(), torch.from_numpy(frames[0]).mul(255).round()
+
+
+def _load_pipeline(checkpoint: Checkpoint, request: ResolvedRequest, dtype: torch.dtype) -> Any:
+    """Loads each part by itself, so that diffusers reads the same files that the engine has chosen."""
+    location = checkpoint.location
+    classes = {"text_encoder": transformers.UMT5EncoderModel, "vae": diffusers.AutoencoderKLWan}
+    networks = {
+        name: classes.get(name, diffusers.WanTransformer3DModel).from_pretrained(
+            location.folder / name, dtype=dtype, variant=location.weights(name).variant, use_safetensors=True
+        )
+        for name in checkpoint.components
+    }
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(checkpoint.tokenizer))
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)  # padding is masked, so any token will do
+
+    saved = checkpoint.scheduler
+    settings = saved.saved_settings()
+    if setting := SHIFT_SETTINGS[saved.class_name]:
+        settings[setting] = request.flow_shift
+    scheduler = getattr(diffusers, saved.class_name).from_config(settings)
+
+    if len(checkpoint.transformers) == 1:
+        networks["transformer"] = networks.pop(next(iter(checkpoint.transformers)))
+    ratio = None if checkpoint.boundary is None else checkpoint.boundary / saved.num_train_timesteps
+    return diffusers.WanPipeline(tokenizer=tokenizer, scheduler=scheduler, boundary_ratio=ratio, **networks)
