@@ -1,44 +1,34 @@
-"""Runs the Triton wrappers at real widths with a stand-in driver, compiling each launch instead of running it.
+"""Runs the Triton wrappers at real widths and several token counts, compiling each launch instead of running it.
 
-A script, since Triton either interprets or compiles for a whole process. Prints one JSON line a compiled kernel.
+This is a script, since Triton either interprets or compiles for a whole process. It prints one JSON line for each
+compiled kernel, and fails if one spills registers or needs too much shared memory.
 """
 
 import json
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from rehearsal_triton import check_resources, compile_instead_of_launching
 from splitreel_kernels.fused import TRITON, tiles
 from splitreel_kernels.interface import FP8, Choices, FeedForwardWeights
 
-capability = int(sys.argv[1])
-target = GPUTarget("cuda", capability, 32)
-triton.runtime.driver.set_active(
-    SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
-)
+capability, seen = int(sys.argv[1]), set()
 tiles.capability_of = sys.modules[f"{tiles.__package__}.sparse_attention"].capability_of = lambda _: capability // 10
-launch, seen = triton.JITFunction.run, set()
 
 
-def compile_only(function, *args, grid, warmup, **named):
-    kernel = launch(function, *args, grid=grid, warmup=True, **named)
-    if kernel.hash not in seen:
-        seen.add(kernel.hash)
-        ptx = kernel.asm["ptx"]
-        report = {"name": kernel.name, "tokens": tokens, "dtype": str(dtype), "shared": kernel.metadata.shared}
-        report |= {
-            "wgmma": "wgmma.mma_async" in ptx,
-            "pipelined": "cp.async" in ptx,
-            "tf32": ".tf32" in ptx,
-            "fp8": "e4m3" in ptx,
-        }
-        print(json.dumps(report | {"cubin": len(kernel.asm["cubin"])}))
+def report(launch):
+    kernel = launch.kernel
+    if id(kernel) in seen:
+        return
+    seen.add(id(kernel))
+    check_resources(kernel, capability)
+    instructions = {"wgmma": "wgmma.mma_async", "pipelined": "cp.async", "tf32": ".tf32", "fp8": "e4m3"}
+    found = {name: text in kernel.ptx for name, text in instructions.items()}
+    print(json.dumps({"name": kernel.name, "tokens": tokens, "dtype": str(dtype)} | found))
 
 
-triton.JITFunction.run = compile_only
+compile_instead_of_launching(capability, report)
 
 
 def empty(*shape, kind=None):
