@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -157,6 +158,8 @@ class FakeGpu(TorchDispatchMode):
         operation = func.overloadpacket
         if operation is aten.scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
+        if operation in (aten.convolution, aten._convolution):
+            return self._convolve(*args[:9])
         # In inference mode, operations such as `linear` and `reshape` arrive here before torch has split them up.
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
             with self:
@@ -224,11 +227,21 @@ class FakeGpu(TorchDispatchMode):
         self._count(aten.scaled_dot_product_attention, inputs, [result])
         return result
 
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+        """Stands in for cuDNN, whose result is channels-last if its input or its weight is."""
+        inputs = _tensors((x, weight, bias))
+        self._check_operands(aten.convolution.default, (), inputs)
+        layouts = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+        with self._fake:
+            shape = aten.convolution(x, weight, bias, *settings).shape
+            result = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=next(iter(layouts), None))
+        largest = max(x.shape[1:].numel(), shape[1:].numel())
+        if largest >= 2**31:
+            raise OffsetOverflow(f"a convolution has {largest} elements in one sample, too many for 32-bit offsets")
+        self._count(aten.convolution, inputs, [result])
+        return result
+
     def _count(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if operation in (aten.convolution, aten._convolution):
-            largest = max(tensor[0].numel() for tensor in (inputs[0], outputs[0]))
-            if largest >= 2**31:
-                raise OffsetOverflow(f"a convolution has {largest} elements in one sample, too many for 32-bit offsets")
         written = sum(map(distinct_bytes, outputs))
         read = [distinct_bytes(tensor) if tensor.is_cuda else 0 for tensor in inputs]
         if operation in OVERWRITES:

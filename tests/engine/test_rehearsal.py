@@ -52,7 +52,7 @@ def test_every_model_runs_at_720p_and_its_work_is_counted():
                 assert ("triton sparse_attention" in operations) == (attention == "sparse")
                 assert ("triton project" in operations) == ("histc" in operations) == (not model.startswith("wan"))
     for vae in ("wan2.1-vae", "wan2.2-vae"):
-        assert {"_convolution", "triton rms_norm_rope"} <= rows[f"{vae}, 720p, bfloat16, a latent frame"].keys()
+        assert {"convolution", "triton rms_norm_rope"} <= rows[f"{vae}, 720p, bfloat16, a latent frame"].keys()
 
     # A layer has two gated residuals. Each reads two activations and a float32 gate, and writes one activation. The
     # first has one guidance branch, because the branches differ only from the first cross-attention on.
@@ -68,8 +68,11 @@ def test_lingbot_runs_at_its_published_depth_on_ada():
     """At this depth, the pool of experts has more than 2^31 elements."""
     rows = operations_by_row("--models", "lingbot-30b", "--capability", "89")
     project = rows["lingbot-30b, 480p, bfloat16, a step with dense attention"]["triton project"]
-    one_layers_experts = 128 * 3 * 768 * 2048 * 2
-    assert 48 * one_layers_experts < project["bytes"] < 48 * 10 * one_layers_experts
+    # Each pair of launches reads one layer's experts, and not the whole pool. A token is read once, and for each of its
+    # eight choices a hidden row is written and read and a result is written. The prompts add a little to the video.
+    weights = project["launches"] // 2 * 128 * 3 * 768 * 2048 * 2
+    activations = 48 * (2 * 31 * 30 * 52) * (2048 + 8 * (2 * 768 + 2048)) * 2
+    assert project["bytes"] == pytest.approx(weights + activations, rel=0.02)
 
 
 def test_each_planted_fault_is_caught_and_each_near_miss_passes(tmp_path):
