@@ -4,6 +4,7 @@ torch has no public way to do this, so this file uses its private API. `FakeGpu.
 good, and so belongs in a process of its own.
 """
 
+import contextlib
 import ctypes
 import math
 import sys
@@ -129,12 +130,14 @@ class FakeGpu(TorchDispatchMode):
         def synchronize(device: Any = None) -> None:
             self.on_wait(calling_function(), "synchronize")
 
+        stream = SimpleNamespace(synchronize=synchronize)
         answers = {
             "_lazy_init": None,
             "_exchange_device": 0,
             "_maybe_exchange_device": 0,
             "current_device": 0,
-            "current_stream": SimpleNamespace(synchronize=synchronize),
+            "current_stream": stream,
+            "default_stream": stream,
             "device_count": 1,
             "get_device_capability": divmod(self.capability, 10),
             "get_device_name": f"a fake sm_{self.capability}",
@@ -143,6 +146,7 @@ class FakeGpu(TorchDispatchMode):
             "memory_allocated": 0,
             "memory_reserved": 0,
             "reset_peak_memory_stats": None,
+            "stream": contextlib.nullcontext(),
         }
         for name, answer in answers.items():
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)

@@ -68,6 +68,9 @@ class ShapesOnly:
     def check(self, module: nn.Module) -> None:
         self._shapes = {stored_key(module, key): parameter.shape for key, parameter in module.named_parameters()}
 
+    def check_unchanged(self) -> None:
+        """There are no files to change."""
+
     def __contains__(self, key: str) -> bool:
         return key in self._shapes
 
@@ -85,6 +88,7 @@ def install(capability: int) -> FakeGpu:
         "splitreel.placement.loading.WeightSource": ShapesOnly,
         "splitreel.placement.banks.Weight.read_into": lambda weight, place, **_: place,
         "splitreel.placement.loading.CudaTransport": lambda device: transport,
+        "splitreel.pipeline.check_fp8": lambda *_: None,
         "splitreel.pipeline.check_kernels": lambda *_: None,
         "splitreel_kernels.attention.FLASH": (),  # an installed FlashAttention would need a real GPU
     }
