@@ -139,7 +139,7 @@ class Pipeline:
         if self.target.device.type == "cpu":
             kernels = interruptible(kernels, heartbeat)
         run = Runtime(kernels, expert_budget=request.expert_budget, tally=tally)
-        observer.progress("denoise", state.done, request.num_inference_steps)
+        observer.progress("denoise", state.done, len(timesteps))
         left = course.steps
         for phase in course.phases:
             if state.skipped:  # so the weights are needed sooner than was expected
@@ -158,7 +158,7 @@ class Pipeline:
                 all_skipped = (*state.skipped, step) if skipped else state.skipped
                 state = ResumeState(step + 1, latents, sampler.history(), totals, foresight, all_skipped)
                 observer.resumable(state)
-                observer.progress("denoise", state.done, request.num_inference_steps)
+                observer.progress("denoise", state.done, len(timesteps))
             del velocities, left[phase.name]  # the text's keys and values go before the next transformer makes its own
         computed = {phase.name: len(set(phase.steps) - set(state.skipped)) for phase in course.phases}
         self._cache_use = cache.use(course.encodes, computed)

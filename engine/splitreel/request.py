@@ -41,7 +41,7 @@ Share = Annotated[float, Field(gt=0, le=1), NUMERIC]
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), BeforeValidator(_as_json, str | dict[str, Any])]
 Timestep = Annotated[float, Field(gt=0, le=1000), NUMERIC]
 Timesteps = Annotated[tuple[Timestep, ...], Field(max_length=1000), LISTED, AfterValidator(_falling)]
-Sampler = Caseless[Literal["unipc", "euler", "dmd", "renoise"]]
+Sampler = Caseless[Literal["unipc", "euler", "dmd", "renoise", "scheduler"]]
 Preset = Caseless[Literal["exact", "fast"]]
 
 
@@ -57,7 +57,9 @@ class VideoSettings(Frozen):
     guidance_scale: Guidance | None = Field(default=None, description="1 or less skips the negative branch.")
     guidance_scale_2: Guidance | None = Field(default=None, description="For Wan2.2's low-noise transformer.")
     flow_shift: Shift | None = Field(default=None, description="Higher spends more steps at high noise.")
-    sampler: Sampler | None = Field(default=None, description="unipc, euler, dmd or renoise.")
+    sampler: Sampler | None = Field(
+        default=None, description="unipc, euler, dmd, renoise, or the model's saved scheduler."
+    )
     timesteps: Timesteps | None = Field(
         default=None,
         description="For euler and renoise, in place of the steps and the shift. Each is 1000σ: 1000,757,522.",

@@ -1,7 +1,6 @@
 """Which LoRA files there are, and which transformer each is for. No weight is read."""
 
 import re
-from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,16 +73,12 @@ def _file_in(folder: Path) -> Path:
 
 
 def _download(given: str, repo: str, revision: str | None, file: str | None) -> tuple[Path, str]:
-    from huggingface_hub import snapshot_download
+    from splitreel.checkpoints.hub import Snapshot  # local files need not import the hub's client
 
     if file is None or not file.lower().endswith(".safetensors"):
         raise CheckpointError(f"{given} is no file here; for one on the hub, name it: {repo}/FILE.safetensors")
-    wanted = [escape(file), escape(str(Path(file).with_name(PEFT_CONFIG)))]
-    try:
-        snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
-    except Exception as error:  # the hub client lets its HTTP library's own errors through
-        cause = " ".join(str(error).split())
-        raise CheckpointError(f"{given} is no file here, and could not be fetched from the hub: {cause}") from error
-    if not (snapshot / file).is_file():
+    snapshot = Snapshot.open(repo, revision)
+    if file not in snapshot.files:
         raise CheckpointError(f"the hub's {repo} has no file {file}")
-    return snapshot / file, f"hf://{repo}@{snapshot.name}/{file}"
+    snapshot.fetch({file, Path(file).with_name(PEFT_CONFIG).as_posix()} & snapshot.files.keys())
+    return snapshot.folder / file, f"hf://{repo}@{snapshot.commit}/{file}"

@@ -47,11 +47,11 @@ def new_folder(out: Path) -> Iterator[Path]:
 def copy_checkpoint(checkpoint: Checkpoint, folder: Path, rewritten: Iterable[str]) -> None:
     """Everything that Splitreel reads, the model card too, except the weights of the `rewritten` components."""
     source = checkpoint.location.folder
-    files = [*source.glob("*.json"), *source.glob("scheduler/*.json"), *checkpoint.tokenizer.parent.iterdir()]
+    files = [*source.glob("*.json"), *source.glob("scheduler/*.json"), *checkpoint.stored_tokenizer.parent.iterdir()]
     for component in checkpoint.components:
         files.append(source / component / "config.json")
         if component not in rewritten:
-            files += [*checkpoint.weight_files(component), *source.glob(f"{component}/*.safetensors.index.json")]
+            files += [*checkpoint.weight_files(component), *source.glob(f"{component}/*.index*.json")]
     for path in filter(Path.is_file, files):
         (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)

@@ -22,6 +22,6 @@ class Shortcuts(NamedTuple):
         few = min(steps, checkpoint.card.defaults.num_inference_steps or steps) <= FEW_STEPS
         if request.preset == "exact" or few or request.sampler in ("dmd", "renoise"):
             return cls()
-        tokens = checkpoint.transformers["transformer"].video_tokens(checkpoint.latent_shape(request))
+        tokens = next(iter(checkpoint.transformers.values())).video_tokens(checkpoint.latent_shape(request))
         later = range(math.ceil(EXACT_SHARE * steps), steps)
         return cls(later[:-1], later if tokens >= MIN_SPARSE_TOKENS else range(0))

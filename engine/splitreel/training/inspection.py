@@ -57,7 +57,7 @@ class Inspection:
 
 def inspect(engine: Engine, request: VideoRequest, regions: int, observer: Observer | None = None) -> Inspection:
     """The engine has one device."""
-    resolved, config = engine.card.resolve(request), engine.checkpoint.transformers["transformer"]
+    resolved, config = engine.card.resolve(request), next(iter(engine.checkpoint.transformers.values()))
     shape = engine.checkpoint.latent_shape(resolved)
     grid = [size // patch for size, patch in zip(shape[2:], config.patch_size, strict=True)]
     recorder = Recorder(math.prod(grid), observer or Observer())

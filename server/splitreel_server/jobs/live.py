@@ -96,4 +96,4 @@ class Attempt:
 
 def percent(stage: Stage, done: int, total: int) -> int:
     start, end = PROGRESS[stage]
-    return start + (end - start) * done // total
+    return start + (end - start) * min(done, total) // total  # Heun's scheduler saves more steps than were asked for

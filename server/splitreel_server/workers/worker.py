@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from splitreel.checkpoints.locate import HubUnreachable
 from splitreel.errors import CheckpointError, RankLost, SplitreelError
 from splitreel.observer import Frames, Observer, Stage
 from splitreel.request import VideoRequest
@@ -145,7 +146,8 @@ class Worker:
                 if end.worker_leaves:
                     raise RankLost("a job failed in the middle of a step, so its ranks must start again")
         except CheckpointError as error:
-            self._outbox.put(protocol.Fatal(cause=str(error), permanent=True, blameless=True))
+            permanent = not isinstance(error, HubUnreachable)
+            self._outbox.put(protocol.Fatal(cause=str(error), permanent=permanent, blameless=True))
         except SplitreelError as error:
             self._outbox.put(protocol.Fatal(cause=str(error), permanent=not isinstance(error, RankLost)))
         except Exception as error:  # after a CUDA error, say, nothing in this process can be trusted

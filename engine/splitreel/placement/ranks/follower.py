@@ -13,6 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
+from splitreel.checkpoints.locate import HubUnreachable
 from splitreel.errors import GenerationError, OptionError, SplitreelError
 from splitreel.observer import Observer
 from splitreel.placement.ranks.messages import Answer, Cost, Job, Start
@@ -93,6 +94,8 @@ def main() -> None:
             answer(Answer())
             while True:
                 answer(Answer(cost=take_part(pipeline, Job.model_validate_json(inbox.get()), inbox.get(), inbox.get())))
+        except HubUnreachable as error:  # with no kind, it counts as a lost rank, and is tried again
+            answer(Answer(trouble=str(error)))
         except SplitreelError as error:
             answer(Answer(trouble=str(error), kind=error.code if isinstance(error, GenerationError) else "refused"))
         except Exception as error:
