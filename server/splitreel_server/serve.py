@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import get_args
 
-from prometheus_client import start_http_server
+from prometheus_client import make_asgi_app
 
 from splitreel.errors import OptionError, SplitreelError
 from splitreel.placement.memory import host_available
@@ -76,7 +76,8 @@ async def _run(
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    listener = _listen(settings)  # first, so that a server that cannot start fails no job
+    listener = _listen(settings.host, settings.port)  # first, so that a server that cannot start fails no job
+    metrics_listener = None if settings.metrics_port is None else _listen(settings.host, settings.metrics_port)
     jobs = JobQueue(ledger, settings, model)
     await jobs.adopt(None if settings.dtype == "auto" else settings.dtype)
     if not ledger.database.upgrading:  # An upgrade waits for a worker, which may yet refuse the model.
@@ -89,8 +90,11 @@ async def _run(
             supervisor.peers = supervisors
         _watch(jobs, supervisors)
         app = create_app(jobs, model, keys, lambda: any(each.state in ("idle", "busy") for each in supervisors))
-        http = HttpServer(app)
+        http, exporter = HttpServer(app), HttpServer(make_asgi_app())
         tasks.create_task(http.serve([listener]))
+        if metrics_listener is not None:
+            tasks.create_task(exporter.serve([metrics_listener]))
+            log.info("metrics on port %d", metrics_listener.getsockname()[1])
         workers = [tasks.create_task(each.run()) for each in supervisors]
         chores = [tasks.create_task(_do_chores(jobs))]
         if keys is not None:
@@ -109,7 +113,7 @@ async def _run(
             supervisor.stop()
         if running := [task for task, each in zip(workers, supervisors, strict=True) if each.state != "waiting"]:
             await asyncio.wait(running, timeout=SAVE_SECONDS)
-        http.should_exit = True
+        http.should_exit = exporter.should_exit = True
         for task in workers + chores:
             task.cancel()
 
@@ -128,17 +132,13 @@ async def _do_chores(jobs: JobQueue) -> None:
     await asyncio.gather(*(repeat(name, chore, pause_seconds=1) for name, chore in chores.items()))
 
 
-def _listen(settings: ServeSettings) -> socket.socket:
-    port = settings.port
+def _listen(host: str, port: int) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        listener = socket.create_server((settings.host, port), family=family, backlog=2048)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
-        if settings.metrics_port is not None:
-            exporter, _ = start_http_server(port := settings.metrics_port, settings.host)
-            log.info("metrics on port %d", exporter.server_port)
     except OSError as error:
-        raise OptionError(f"cannot listen on {settings.host} port {port}: {error.strerror}") from error
+        raise OptionError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     return listener
 
 

@@ -126,7 +126,8 @@ def test_a_gpu_without_fp8_is_named(monkeypatch):
 @pytest.mark.parametrize("variant", ["demo", "a14b", "top-k", "lingbot"])
 def test_a_replayed_step_gives_the_bits_and_the_routing_of_one_that_is_launched(checkpoint, monkeypatch, variant):
     engine, replays = Engine.load(checkpoint(variant)), []
-    request = VideoRequest(**SMALL | {"preset": "exact"}, num_inference_steps=12)
+    prompt = "a red circle" if variant == "demo" else SMALL["prompt"]
+    request = VideoRequest(**SMALL | {"preset": "exact", "prompt": prompt}, num_inference_steps=12)
     record = replay.Replayed._record
     monkeypatch.setattr(replay.Replayed, "_record", lambda *args: replays.append(1) or record(*args))
     replayed = engine.generate(request)

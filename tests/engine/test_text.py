@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import UMT5Config, UMT5EncoderModel
+from transformers import T5Config, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 from compare import error
 from splitreel import Engine, VideoRequest
@@ -49,3 +49,12 @@ def test_an_unknown_character_gets_the_token_that_the_checkpoint_names(checkpoin
     encoder = Engine.load(model).networks.text
     assert encoder.tokenize("red 🦊") == [5, 4, 3, 1]
     assert encoder.tokenize("red " * 600) == [5] * 511 + [1]
+
+
+def test_a_t5_encoder_is_read_too(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("wan2.1"), tmp_path / "model")
+    theirs = T5EncoderModel(T5Config(vocab_size=16, d_model=24, d_kv=8, d_ff=40, num_layers=3)).eval()
+    theirs.save_pretrained(model / "text_encoder")
+    ids = Tokenizer.from_file(str(model / "tokenizer/tokenizer.json")).encode("a red circle").ids
+    (ours,) = Engine.load(model, device="cpu").networks.text.encode_branches(["a red circle"], lambda: None)
+    assert error(ours, theirs(torch.tensor([ids])).last_hidden_state[0]) < 1e-5

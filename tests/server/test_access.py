@@ -36,6 +36,12 @@ def test_a_key_guards_every_route_but_the_probes_and_the_page(guarded):
     assert status(guarded, authorization="Bearer é".encode()) == 401
 
 
+def test_the_metrics_port_has_the_same_limits_on_a_connection(guarded):
+    port = re.findall(r"metrics on port (\d+)", guarded.log_path.read_text())[-1]
+    headers = {"a": "a" * 40_000, "b": "b" * 40_000}
+    assert httpx.get(f"http://127.0.0.1:{port}/metrics", headers=headers, trust_env=False).status_code == 431
+
+
 def test_the_metrics_port_needs_no_key(guarded):
     (port,) = re.findall(r"metrics on port (\d+)", guarded.log_path.read_text())
     assert "splitreel_jobs{" in httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text

@@ -113,7 +113,9 @@ def test_every_spelling_of_a_request_is_the_same_request(demo, size):
 
 def test_a_form_that_curl_did_not_escape_is_still_utf8(demo):
     answer = post(
-        demo, content="prompt=red&negative_prompt=狐 é".encode(), headers={"Content-Type": "application/x-www-form-urlencoded"}
+        demo,
+        content="prompt=red&negative_prompt=狐 é".encode(),
+        headers={"Content-Type": "application/x-www-form-urlencoded"},
     )
     assert answer.json()["request"]["negative_prompt"] == "狐 é"
 

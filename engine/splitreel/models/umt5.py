@@ -107,6 +107,9 @@ class Umt5Encoder(nn.Module):
         super().__init__()
         self.config, self.shared = config, nn.Embedding(config.vocab_size, config.d_model)
         self.encoder = Stack(config, self.shared)
+        if config.model_type == "t5":  # which differs only in that every block uses the first one's position bias
+            bias = "block.{}.layer.0.SelfAttention.relative_attention_bias.weight"
+            self.STORED_AS = [(bias.format(layer), bias.format(0)) for layer in range(config.num_layers)]
 
     def forward(self, embedded: list[Tensor], heartbeat: Callable[[], None]) -> list[Tensor]:
         xs = [x.float() for x in embedded]

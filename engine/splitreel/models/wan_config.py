@@ -71,9 +71,10 @@ class WanConfig(TransformerConfig):
 
 
 class Umt5Config(TextEncoderConfig):
-    CLASSES = ("umt5",)
+    CLASSES = ("umt5", "t5")
     TOKENIZER, MAX_TOKENS = "tokenizer", TEXT_TOKENS
     BLOCKS, VOCABULARY = "encoder.block", "shared.weight"
+    model_type: str = CLASSES[0]
     vocab_size: PositiveInt = 250112
     d_model: PositiveInt = 512
     d_kv: PositiveInt = 64

@@ -235,7 +235,8 @@ class Run:
         """The model now draws the size that it was trained at, and may know new words."""
         card = (read_json(path, CardFile) if path.exists() else CardFile()).model_dump(exclude_unset=True)
         card["defaults"] = card.get("defaults", {}) | self._options.model_dump(include=SIZE, exclude_none=True)
-        card.get("limits", {}).pop("prompt_words", None)
+        for limit in ("prompt_words", "draws_only_at"):
+            card.get("limits", {}).pop(limit, None)
         path.write_text(json.dumps(card, indent=2) + "\n")
 
 

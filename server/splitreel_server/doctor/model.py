@@ -28,7 +28,8 @@ def compare(options: EngineOptions) -> Finding:
     checkpoint, target = Checkpoint.open(options), Target.choose(options)
     card = checkpoint.card
     sides = {name: min(SIDE, getattr(card.defaults, name)) for name in ("width", "height")}
-    prompt = EXAMPLE if card.abilities.structured_prompts else "a red kite moving left over a beach"
+    plain_prompt = " ".join(card.limits.prompt_words[:8]) or "a red kite moving left over a beach"
+    prompt = EXAMPLE if card.abilities.structured_prompts else plain_prompt
     settings = {"num_frames": 5, "num_inference_steps": STEPS, "timesteps": (), "seed": 0}
     settings["sampler"] = checkpoint.scheduler.sampler
     request = card.resolve(VideoRequest.model_validate(sides | settings | {"prompt": prompt, "preset": "exact"}))
