@@ -56,7 +56,7 @@ def make_environment(kit_packages, toy):
         "TRITON_INTERPRET": "1" if toy else "0",
     }
     if toy:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # More threads only slow toy work down.
     return environment
 
 
