@@ -18,6 +18,7 @@ PACKAGES = [
     *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
     *("ftfy", "wcwidth"),
     "platformdirs",
+    "protobuf",
 ]
 
 
