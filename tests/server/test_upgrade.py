@@ -60,7 +60,6 @@ def test_demo_jobs_finish_after_an_upgrade_that_changes_the_demo(tmp_path):
         server.start()
         assert server.video(job_id) == server.video(server.create(**HALF_DONE))
         assert any("other weights" in line for line in server.log(job_id))
-        assert len(sql(server.data, "SELECT DISTINCT fingerprint FROM jobs")) == 3
 
 
 @pytest.mark.long

@@ -102,7 +102,7 @@ class Attempts:
         self._jobs.enqueue(job)
 
     async def _remember(self, job: Job, **values: Any) -> None:
-        """The job can continue without these figures, so a failure to store them does not stop it."""
+        """The job can continue without these figures, so they are not worth the disk's reserve or the job's failure."""
         job.record = job.record.model_copy(update=values)
         with errors_logged("progress", job.record.id):
-            await self._ledger.update([job.record.id], **values)
+            await self._ledger.write(self._ledger.store.update, [job.record.id], values)

@@ -69,10 +69,7 @@ if "splitreel_server.workers.process" in sys.orig_argv:
             case "denoise", 1, "oom":
                 sys.modules["torch"].empty(2**60)
             case "denoise", 1, "ranks":
-                frame = sys._getframe()
-                while "engine" not in frame.f_locals:
-                    frame = frame.f_back
-                frame.f_locals["engine"]._crew.end()
+                sys.modules["splitreel.engine"].Engine.whole = False
                 raise GenerationError("the job failed and took its ranks down")
 
     Task.progress = progress
