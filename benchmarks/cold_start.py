@@ -37,8 +37,8 @@ def by_diffusers(model, dtype, request, out):
     from diffusers import WanPipeline
     from safetensors.torch import save_file
 
-    from splitreel.video.mp4 import write_mp4
-    from splitreel_kernels.cpu import NATIVE_BFLOAT16
+    from splitreel.media.mp4 import write_mp4
+    from splitreel_kernels.cpu.features import NATIVE_BFLOAT16
 
     dtype = getattr(torch, dtype)  # Where bfloat16 is emulated, a decode in it would take hours.
     pipeline = WanPipeline.from_pretrained(

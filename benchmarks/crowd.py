@@ -3,15 +3,17 @@
 Each is in a 720p job: a heartbeat every half second, a step every 15 s, and 77 MB of state every 30 s.
 """
 
-import asyncio
 import contextlib
 import itertools
 import multiprocessing
+import selectors
 import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
@@ -19,8 +21,10 @@ from server import Server, until
 from service import load, summary
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
-from splitreel_server import cli, serve
+from splitreel.subprocesses import Channel
+from splitreel_server import cli
 from splitreel_server.api.videos import POLL_MS
+from splitreel_server.commands import serve
 from splitreel_server.workers import protocol
 from splitreel_server.workers.link import LocalLink
 
@@ -33,40 +37,32 @@ def simulate(address, count, saves):
         fingerprint=Checkpoint.open(EngineOptions()).fingerprint, dtype="float32", devices=["cpu"], budget=2**40
     )
 
-    async def work(connection):
-        loop, link = asyncio.get_running_loop(), LocalLink(None, connection)
-
-        async def send(message):
-            for part in protocol.encode(message):
-                await loop.sock_sendall(connection, part)
-
-        await link.receive()
-        await send(ready)
-        waiting = asyncio.ensure_future(link.receive())
-        while not (await asyncio.wait([waiting], timeout=BEAT_SECONDS))[0]:
-            await send(protocol.Heartbeat(stalled_seconds=0))
-        attempt = waiting.result().attempt
-        began = loop.time()
+    def work(connection):
+        channel = Channel(connection, protocol.WORKER_MESSAGES)
+        channel.read()
+        channel.write(ready)
+        with selectors.DefaultSelector() as selector:
+            selector.register(connection, selectors.EVENT_READ)
+            while not selector.select(BEAT_SECONDS):
+                channel.write(protocol.Heartbeat(stalled_seconds=0))
+        attempt, began = channel.read().attempt, time.monotonic()
         first = round(next(numbers) / count * SAVE_SECONDS / BEAT_SECONDS)  # the workers' saves are spread evenly
         for beat in itertools.count(first + 1):
-            await asyncio.sleep(began + (beat - first) * BEAT_SECONDS - loop.time())
-            await send(protocol.Heartbeat(stalled_seconds=0))
+            time.sleep(max(0, began + (beat - first) * BEAT_SECONDS - time.monotonic()))
+            channel.write(protocol.Heartbeat(stalled_seconds=0))
             step = int(beat * BEAT_SECONDS / STEP_SECONDS)
             if beat * BEAT_SECONDS % STEP_SECONDS == 0:
-                await send(
-                    protocol.Progress(attempt=attempt, stage="denoise", done=step, total=40, seconds=STEP_SECONDS)
-                )
+                progress = {"stage": "denoise", "done": step, "total": 40, "seconds": STEP_SECONDS}
+                channel.write(protocol.StageProgress(attempt=attempt, **progress))
             if beat * BEAT_SECONDS % SAVE_SECONDS == 0:
-                await send(protocol.State(attempt=attempt, steps=step, payload=state))
-                saves.value += 1
+                channel.write(protocol.State(attempt=attempt, steps=step, payload=state))
+                with saves.get_lock():
+                    saves.value += 1
 
-    async def main():
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address), listener.listen(1024), listener.setblocking(False)
-            accept = asyncio.get_running_loop().sock_accept
-            await asyncio.wait([asyncio.create_task(work((await accept(listener))[0])) for _ in range(count)])
-
-    asyncio.run(main())
+    with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor(count) as threads:
+        listener.bind(address), listener.listen(1024)
+        for _ in range(count):
+            threads.submit(work, listener.accept()[0])
 
 
 class Crowded(Server):
@@ -102,9 +98,8 @@ if __name__ == "__main__":  # the server, whose every worker is a connection to 
     async def simulated_worker():
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(ADDRESS)
-            delivering = asyncio.create_task((link := LocalLink(None, connection)).deliver())
-            yield link
-            delivering.cancel()
+            channel = Channel(connection, protocol.WORKER_MESSAGES)
+            yield LocalLink(SimpleNamespace(send=channel.write, receive=channel.read))
 
     ADDRESS, serve.local_worker = sys.argv.pop(1), simulated_worker
     cli.main()

@@ -9,7 +9,7 @@ import torch
 from extrapolation import extrapolate_contenders
 from scales import NARROW_VAE, channels, video
 from splitreel import Engine
-from splitreel_kernels.cpu import NATIVE_BFLOAT16
+from splitreel_kernels.cpu.features import NATIVE_BFLOAT16
 from synthetic import WAN_1_3B, write_wan
 from timing import race, row
 from whole_video import GUIDED, diffusers_denoising, our_denoising

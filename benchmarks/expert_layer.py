@@ -5,13 +5,13 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from splitreel.models.lingbot_config import LingBotConfig
-from splitreel.models.runtime import Runtime
-from splitreel.moe import routing
-from splitreel.moe.config import MoEConfig
-from splitreel.moe.layer import Experts, MoELayer
+from splitreel.device.target import Target
+from splitreel.layers.moe import routing
+from splitreel.layers.moe.config import MoEConfig
+from splitreel.layers.moe.layer import Experts, MoELayer
+from splitreel.layers.runtime import Runtime
+from splitreel.models.lingbot.config import LingBotConfig
 from splitreel.options import EngineOptions
-from splitreel.placement.target import Target
 from splitreel_kernels.interface import FeedForwardWeights
 from synthetic import LINGBOT_30B, recipe
 from timing import race, row, timed
@@ -133,7 +133,7 @@ def gpu_rows(scale):
 
 def tile_rows(scale):
     """Whether another tile would be faster on this GPU than the one that the kernels pick."""
-    from splitreel_kernels.fused import tiles
+    from splitreel_kernels.triton import tiles
 
     tokens, channels, width = (64, 32, 16) if scale.toy else (32768, 2048, 768)
     config, shipped = lingbot(channels, width), tiles.HOPPER_TILE

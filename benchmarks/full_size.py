@@ -17,13 +17,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
-from splitreel.models.config import MODEL_PROMPTS
+from splitreel.models.wan.config import PROMPTS
 from synthetic import UMT5_XXL, WAN_1_3B
 from timing import row
 
 SCRIPT = Path(__file__).with_name("cold_start.py")
 PROMPT = "a red fox runs through fresh snow at dawn, filmed from low down"
-NEGATIVE_PROMPT = MODEL_PROMPTS["wan"]["negative_prompt"]
+NEGATIVE_PROMPT = PROMPTS["negative_prompt"]
 SETTINGS = {"num_frames": 5, "num_inference_steps": 1, "guidance_scale": 6, "seed": 0}
 PUBLISHED = WAN_1_3B, UMT5_XXL, {}
 TOY = (

@@ -3,11 +3,11 @@
 import torch
 
 from splitreel import VideoRequest
-from splitreel.models.encodings import grid_positions
-from splitreel.models.runtime import Runtime, Tokens
-from splitreel.sampling.denoise import predict
+from splitreel.layers.embeddings import grid_positions
+from splitreel.layers.runtime import Runtime, Tokens
+from splitreel.layers.sparse_attention import SparseAttention
+from splitreel.models.transformer import predict
 from splitreel.sampling.presets import DENSITY
-from splitreel.sampling.sparsity import SparseAttention
 
 TEXT_TOKENS = (41, 126)  # of the prompt and the negative prompt
 # For each kind of step, the engine's `quantize` option and the density of its attention.

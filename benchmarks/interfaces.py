@@ -27,7 +27,7 @@ SETTINGS = {"negative_prompt": "", "guidance_scale": 2.0, "num_inference_steps":
 PEAK = "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); print(resource.getrusage(-1).ru_maxrss)"
 SCRIPT = """
 import json, sys, diffusers
-from splitreel.video.mp4 import write_mp4
+from splitreel.media.mp4 import write_mp4
 frames = diffusers.WanPipeline.from_pretrained(sys.argv[1])(**json.loads(sys.argv[2])).frames[0]
 write_mp4(sys.argv[3], (255 * frames).round().astype("uint8"), 16)
 """

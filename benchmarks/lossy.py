@@ -73,7 +73,7 @@ def sparse_kernel(scale):
     """Our kernel beside FlexAttention, on the same blocks."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-    from splitreel_kernels.fused import TRITON
+    from splitreel_kernels.triton import TRITON
 
     # Triton's interpreter has no correct bfloat16 matmul, and compiling for a CPU takes a C++ compiler.
     heads, blocks, dtype = (1, 4, torch.float32) if scale.toy else (40, 256, torch.bfloat16)

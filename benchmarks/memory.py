@@ -14,11 +14,11 @@ from extrapolation import extrapolate_jobs
 from scales import NARROW_VAE, channels, video
 from splitreel import Engine, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.moe.tally import RoutingTally
+from splitreel.device.host_memory import private_bytes, private_peak
+from splitreel.layers.routing_stats import RoutingStats
+from splitreel.models.lingbot.config import EXAMPLE
 from splitreel.options import EngineOptions
-from splitreel.placement.memory import private_bytes, private_peak
-from splitreel.placement.planner import SHARES, USABLE, Planner
-from splitreel.prompts import EXAMPLE
+from splitreel.planning.planner import SHARES, USABLE, Planner
 from synthetic import (
     LINGBOT_30B,
     WAN_14B,
@@ -80,17 +80,17 @@ def same_active_width(channels, hidden, layers):
 
 def idle_share(folder, request):
     """Of the experts in one layer's one call, how many get no token."""
-    idle, add = [], RoutingTally.add
+    idle, add = [], RoutingStats.add
 
     def counting(tally, key, scores, choices):
         idle.append(1 - len(choices.experts.unique()) / scores.shape[-1])
         add(tally, key, scores, choices)
 
-    RoutingTally.add = counting
+    RoutingStats.add = counting
     try:
         Engine.load(folder).generate(VideoRequest(**request))
     finally:
-        RoutingTally.add = add
+        RoutingStats.add = add
     return sum(idle) / len(idle)
 
 

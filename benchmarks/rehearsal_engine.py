@@ -17,16 +17,16 @@ from rehearsal_cuda import MEMORY, FakeGpu, Work, forbid_wait
 from rehearsal_triton import Launch, launch_on
 from splitreel import Engine, Observer, VideoRequest
 from splitreel.checkpoints.weights import stored_key
-from splitreel.models.wan_config import WanConfig
-from splitreel.prompts import EXAMPLE
+from splitreel.models.lingbot.config import EXAMPLE
+from splitreel.models.wan.config import WanConfig
 from splitreel.training.options import UpcycleOptions
 from splitreel.training.recipes import sparse_config
 
 # The waits that a step or a decoded latent frame may have: how many, by the function that waits.
 ALLOWED_WAITS = {
-    "Pipeline.denoise": 1,  # checks the latents for NaN as the step ends, which also makes the progress true
-    "Ranks.leaders": 1,  # the `fast` preset decides whether to skip the step
-    "collect_frames": 2,  # checks the pixels for NaN, and copies them to the host
+    "ModelRunner._denoise": 1,  # checks the latents for NaN as the step ends, which also makes the progress true
+    "ParallelContext.leader_says": 1,  # the `fast` preset decides whether to skip the step
+    "FrameCollector.add": 2,  # checks the pixels for NaN, and copies them to the host
     # The samplers wait after the transformer's last launch, when the step is about to wait anyway.
     "UniPCMultistepScheduler.multistep_uni_c_bh_update": 4,  # diffusers uploads three sigmas, and solves a system
     "UniPCMultistepScheduler.multistep_uni_p_bh_update": 3,  # it uploads three sigmas
@@ -34,7 +34,7 @@ ALLOWED_WAITS = {
     "Dmd.step": 1,
 }
 # Fake tensors have no values. The host reads True from them, except in these functions.
-VALUES_READ = {"agree_on_budget": MEMORY, "Ranks.leaders": False}
+VALUES_READ = {"ParallelContext.smallest": MEMORY, "ParallelContext.leader_says": False}
 POOLED = ("weight", "bias", "gate", "weight_scale", "gate_scale")  # the parameters of `_project` that hold experts
 
 
@@ -85,11 +85,11 @@ def install(capability: int) -> FakeGpu:
     launch_on(gpu, _touched_parts)
     transport = mock.Mock(**{"take_stalled_seconds.return_value": 0.0})
     stand_ins = {
-        "splitreel.placement.loading.WeightSource": ShapesOnly,
-        "splitreel.placement.banks.Weight.read_into": lambda weight, place, **_: place,
-        "splitreel.placement.loading.CudaTransport": lambda device: transport,
-        "splitreel.pipeline.check_fp8": lambda *_: None,
-        "splitreel.pipeline.check_kernels": lambda *_: None,
+        "splitreel.checkpoints.loader.WeightSource": ShapesOnly,
+        "splitreel.checkpoints.loader.Weight.read_into": lambda weight, place, **_: place,
+        "splitreel.offload.cache.CudaTransport": lambda device: transport,
+        "splitreel.execution.model_runner.check_fp8": lambda *_: None,
+        "splitreel.execution.model_runner.check_kernels": lambda *_: None,
         "splitreel_kernels.attention.FLASH": (),  # an installed FlashAttention would need a real GPU
     }
     for name, stand_in in stand_ins.items():

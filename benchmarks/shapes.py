@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from splitreel.checkpoints.writing import new_folder
-from splitreel.video.mp4 import ffmpeg
+from splitreel.media.mp4 import ffmpeg
 
 COLOURS = {"red": (1, 0.1, 0.1), "green": (0.1, 1, 0.1), "blue": (0.15, 0.25, 1), "yellow": (1, 1, 0.1)}
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}

@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from demo_check import right
 from shapes import PROMPTS, psnr, write_clips
 from splitreel import Engine, VideoRequest
+from splitreel.analysis.inspection import inspect
 from splitreel.checkpoints.locate import DEMO
-from splitreel.training.inspection import inspect
 from splitreel.training.options import TrainOptions, UpcycleOptions
 from splitreel.training.train import train
 from splitreel.training.upcycle import upcycle

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
 from splitreel.checkpoints.weights import stored_key
-from splitreel.models.lingbot_config import LingBotConfig
+from splitreel.models.lingbot.config import LingBotConfig
+from splitreel.models.lingbot.transformer import LingBotTransformer
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 DENSE_DEMO = FIXTURES / "shapes-wan"
@@ -147,7 +148,7 @@ def write_lingbot(folder, transformer):
     shutil.copytree(FIXTURES / "lingbot/model", folder)
     (folder / "transformer/config.json").write_text(json.dumps(transformer := transformer | {"text_dim": 32}))
     with torch.device("meta"):
-        model = LingBotConfig(**transformer).build()
+        model = LingBotTransformer(LingBotConfig(**transformer), "transformer")
     tensors = {
         stored_key(model, key): torch.randn(tensor.shape)
         .mul_(tensor.shape[-1] ** -0.5)

@@ -11,7 +11,7 @@ from diffusers import WanPipeline
 from extrapolation import extrapolate_contenders
 from scales import NARROW_VAE, channels, video
 from splitreel import Engine, Observer, VideoRequest
-from splitreel_kernels.cpu import NATIVE_BFLOAT16
+from splitreel_kernels.cpu.features import NATIVE_BFLOAT16
 from synthetic import DENSE_DEMO, WAN_1_3B, recipe, write_sparse, write_wan
 from timing import now, race, row
 

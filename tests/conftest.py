@@ -54,8 +54,8 @@ def device():
 
 @pytest.fixture(params=["torch", "triton"])
 def kernels(request):
-    from splitreel_kernels.fused import TRITON
-    from splitreel_kernels.twins import TORCH
+    from splitreel_kernels.reference import TORCH
+    from splitreel_kernels.triton import TRITON
 
     return TORCH if request.param == "torch" else TRITON
 

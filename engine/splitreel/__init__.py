@@ -3,14 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from splitreel.errors import CheckpointError, GenerationError, OptionError, RequestError, SplitreelError
-from splitreel.observer import Observer
+from splitreel.execution.observer import Observer
+from splitreel.media.video import Video
 from splitreel.request import VideoRequest
-from splitreel.video.result import Video
+from splitreel.version import __version__
 
 if TYPE_CHECKING:
     from splitreel.engine import Engine
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Engine",
@@ -21,6 +21,7 @@ __all__ = [
     "SplitreelError",
     "Video",
     "VideoRequest",
+    "__version__",
 ]
 
 

@@ -1,48 +1,43 @@
-"""The way of one video: text, denoising, decoding."""
+"""The public `Engine`: it loads a model, and makes videos with it."""
 
-import contextlib
 import gc
 import logging
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors.torch
 import torch
 from pydantic import ValidationError
-from torch import Tensor
 
 from splitreel.card import CardFile, ModelCard
 from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.device.target import Target
 from splitreel.errors import OptionError, RankLost, SplitreelError
-from splitreel.moe.tally import RoutingTally
-from splitreel.observer import Observer, Stage
+from splitreel.execution.denoise import DenoisePlan
+from splitreel.execution.messages import RankCost
+from splitreel.execution.model_runner import ModelRunner, RankResult
+from splitreel.execution.networks import Networks
+from splitreel.execution.observer import Observer
+from splitreel.execution.rank_pool import RankPool
+from splitreel.layers.routing_stats import RoutingStats
+from splitreel.media.video import Video
 from splitreel.options import EngineOptions
-from splitreel.pipeline import Pipeline, agree_on_budget, out_of_memory_in
-from splitreel.placement.loading import Networks
-from splitreel.placement.planner import Planner, in_units, plan_ranks
-from splitreel.placement.ranks.crew import Crew
-from splitreel.placement.ranks.messages import Job, Start
-from splitreel.placement.ranks.modes import Parallel
-from splitreel.placement.target import Target
-from splitreel.prompts import branch_prompts, check_prompts
+from splitreel.planning.parallel import ParallelMode
 from splitreel.request import VideoRequest
-from splitreel.sampling.presets import DENSITY
 from splitreel.sampling.state import ResumeState
 from splitreel.schema import describe
-from splitreel.stats import Skipped, Stats, add_cache_uses
-from splitreel.video.decode import collect_frames, strip_rows
-from splitreel.video.result import Video
+from splitreel.stats import Stats, add_cache_uses
+from splitreel.units import in_units
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    """A loaded model. It makes one video at a time; calls from other threads wait their turn.
+    """A loaded model. It makes one video at a time, and calls from other threads wait their turn.
 
-    With several devices, this process is the first rank, and starts one more process for each of the others.
+    With several devices, this process is the first rank (the leader), and it starts a process for each of the others.
     """
 
     def __init__(
@@ -50,39 +45,21 @@ class Engine:
         options: EngineOptions,
         expected: VideoRequest | None = None,
         on_rank_lost: Callable[[RankLost], None] = lambda _: None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        """Lays the weights out for `expected`, which must fit; without one, for the default request if that does."""
-        self.target = target = Target.choose(options)
-        self.checkpoint = Checkpoint.open(options)
-        self.parallel = Parallel.choose(options, self.checkpoint)
-        self._options, self._expected = self.checkpoint.pinned(options), expected
-        self._lock, self._on_rank_lost = threading.Lock(), on_rank_lost
-        if not isinstance(options.model_card, CardFile):  # or whoever read it has said where it is from
+        """Places the weights for the `expected` request, which must fit. `checkpoint` saves opening the model again."""
+        target = Target.choose(options)
+        self.checkpoint = checkpoint or Checkpoint.open(options)
+        self.parallel = ParallelMode.choose(options, self.checkpoint)
+        self._lock = threading.Lock()
+        if not isinstance(options.model_card, CardFile):  # otherwise, whoever read the card has logged it
             log.info("%s", self.card.summary())
-        with target.current(), self._new_crew() as crew:
-            self._pipeline: Pipeline | None = Pipeline(options, self.checkpoint, target, crew.ranks, expected)
-        shared = f" and {self.parallel.ranks - 1} more, by {self.parallel}" * (self.parallel.ranks > 1)
-        self.target = target = self._pipeline.target
-        kernels = f"{target.kernels.name} kernels, {target.kernels.attention_name}"
-        numbers = target.dtype_name + " and FP8" * self.checkpoint.fp8
-        running = f"{numbers}, {kernels}, a memory budget of {in_units(self.budget)}"
-        log.info("%s on %s%s: %s", options.model, target.device, shared, running)
-
-    @contextlib.contextmanager
-    def _new_crew(self) -> Iterator[Crew]:
-        """The followers load during the block."""
-        shared: dict[str, Any] = {
-            "options": self._options,
-            "expected": self._expected,
-            "threads": self.target.threads or 1,
-        }
-        if self.parallel.ranks > 1:
-            shared["fingerprint"] = self.checkpoint.fingerprint
-        self._crew = crew = Crew(self.parallel, self.target.device, self._on_rank_lost)
-        with crew.watch():
-            crew.start(lambda rank, port: Start.model_validate(shared | {"rank": rank, "port": port}))
-            yield crew
-            crew.answers()
+        self._new_pool = partial(RankPool, options, self.checkpoint, target, expected, on_rank_lost)
+        self._pool = self._new_pool()
+        with target.current(), self._pool.starting() as context:
+            self._runner: ModelRunner | None = ModelRunner(options, self.checkpoint, target, context, expected)
+        self.target, self.budget, self.planner = self._runner.target, self._runner.budget, self._runner.planner
+        log.info("%s on %s", options.model, self._describe())
 
     @classmethod
     def load(cls, model: str | Path = "demo", *, device: str | torch.device | None = None, **options: Any) -> Self:
@@ -95,120 +72,88 @@ class Engine:
             raise OptionError(describe(error)) from error
         return cls(checked)
 
+    def generate(
+        self,
+        request: VideoRequest,
+        observer: Observer | None = None,
+        resume: ResumeState | None = None,
+        routing_stats: RoutingStats | None = None,
+    ) -> Video:
+        """Generates one video: encodes the text, denoises, decodes.
+
+        `resume` is a state that an observer was given for the same resolved request. `routing_stats` is shown every
+        routing decision of this rank.
+        """
+        with self._lock, self.target.current():
+            runner = self._open_runner()
+            plan = runner.plan(self.checkpoint.resolve(request), resume)
+            if not self.ranks_alive:
+                self._pool = self._new_pool()
+                with self._pool.starting() as context:
+                    runner.rejoin(context)
+            with self._pool.running(plan.request, resume) as follower_costs:
+                result = runner.run(plan, observer or Observer(), routing_stats)
+        assert result.frames is not None
+        latents = result.state.latents.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return Video(result.frames, latents, plan.request, self._stats(plan, result, [result.cost, *follower_costs]))
+
+    def close(self) -> None:
+        """Gives the model's memory back, and ends the other ranks."""
+        with self._lock:
+            self._pool.end()
+            if self._runner is not None:
+                self._runner.networks.cache.close()
+            self._runner = None
+            gc.collect()  # the modules and the cache refer to each other
+            torch.cuda.empty_cache()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """Gives the model's memory back, and ends the other ranks."""
-        with self._lock:
-            self._crew.end()
-            if self._pipeline is not None:
-                self._pipeline.networks.cache.close()
-            self._pipeline = None
-            gc.collect()  # the modules and the cache refer to each other
-            torch.cuda.empty_cache()
-
     @property
     def card(self) -> ModelCard:
         return self.checkpoint.card
 
     @property
-    def _open(self) -> Pipeline:
-        if self._pipeline is None:
-            raise SplitreelError("the engine is closed")
-        return self._pipeline
-
-    @property
     def networks(self) -> Networks:
-        return self._open.networks
+        return self._open_runner().networks
 
     @property
-    def planner(self) -> Planner:
-        return self._open.planner
-
-    @property
-    def budget(self) -> int:
-        return self._open.budget
-
-    @property
-    def whole(self) -> bool:
+    def ranks_alive(self) -> bool:
         """False once a failure has ended the other ranks. The next video starts them again."""
-        return self._crew.alive
+        return self._pool.alive
 
-    def generate(
-        self,
-        request: VideoRequest,
-        observer: Observer | None = None,
-        resume: ResumeState | None = None,
-        tally: RoutingTally | None = None,
-    ) -> Video:
-        """`resume` is a state that an observer was given for the same resolved request.
+    def _open_runner(self) -> ModelRunner:
+        if self._runner is None:
+            raise SplitreelError("the engine is closed")
+        return self._runner
 
-        `tally` is shown this rank's every routing decision.
-        """
-        resolved, observer = self.card.resolve(request), observer or Observer()
-        seconds: dict[str, float] = {}
+    def _describe(self) -> str:
+        devices, numbers, kernels = str(self.target.device), self.target.dtype_name, self.target.kernels
+        if self.parallel.ranks > 1:
+            devices += f" and {self.parallel.ranks - 1} more, by {self.parallel}"
+        if self.checkpoint.fp8:
+            numbers += " and FP8"
+        budget = f"a memory budget of {in_units(self.budget)}"
+        return f"{devices}: {numbers}, {kernels.name} kernels, {kernels.attention_name}, {budget}"
 
-        @contextlib.contextmanager
-        def timed(stage: Stage) -> Iterator[None]:
-            start = time.perf_counter()
-            with out_of_memory_in(stage, self.target):
-                yield
-            self.target.synchronize()
-            seconds[stage] = time.perf_counter() - start
-
-        with self._lock, self.target.current():
-            pipeline, prompts = self._open, branch_prompts(resolved, self.checkpoint.text_encoder)
-            check_prompts(resolved, self.card, self.checkpoint.text_encoder, pipeline.networks.text.count_tokens)
-            plans = plan_ranks(pipeline.planners, resolved)
-            if not self.whole:
-                with self._new_crew() as crew:
-                    pipeline.ranks = crew.ranks
-                    agree_on_budget(self._options, self.target, crew.ranks, pipeline.budget)
-            with pipeline.measure(plans[0]) as own_cost:
-                with timed("text"):
-                    course = pipeline.begin(resolved, plans[0], resume, encodes=True)
-                    texts = self._encode(prompts, observer)
-                job = Job(request=resolved, strip_rows=plans[0].strip_rows)
-                with self._crew.job(job, lambda: (_to_bytes(texts), resume.to_bytes() if resume else b"")) as costs:
-                    with timed("denoise"):
-                        state = pipeline.denoise(course, texts, observer, tally)
-                        latents = state.latents
-                    with timed("decode"):
-                        strips = strip_rows(latents.shape[3], job.strip_rows)
-                        pixels = pipeline.decode(course, latents, job.strip_rows, observer.heartbeat)
-                        frames = collect_frames(pixels, latents.shape, strips, resolved, observer)
-                costs.insert(0, own_cost())
+    def _stats(self, plan: DenoisePlan, result: RankResult, costs: list[RankCost]) -> Stats:
         stats = Stats(
-            seconds=seconds,
+            seconds=result.seconds,
             peak_memory_bytes=max(cost.peak_memory_bytes for cost in costs),
-            planned_peak_bytes=max(plan.peak_bytes for plan in plans),
+            planned_peak_bytes=max(memory.peak_bytes for memory in plan.memory),
             cache=add_cache_uses([cost.cache for cost in costs]),
-            vae_tiles=len(strips),
-            expert_loads=RoutingTally(state.tally).read(),
+            vae_tiles=len(plan.strips),
+            expert_loads=RoutingStats(result.state.routing).read(),
         )
-        if resolved.preset == "fast":
-            sparse = [step + 1 for step in course.shortcuts.sparse if step not in state.skipped]
-            steps, density = [step + 1 for step in state.skipped], DENSITY if sparse else 1
-            stats["skipped"] = Skipped(steps=steps, sparse_attention_steps=sparse, attention_density=density)
+        if plan.request.preset == "fast":
+            stats["skipped"] = plan.shortcuts.report(result.state.skipped)
         if self.checkpoint.fp8:
             stats["quantize"] = "fp8"
         if len(costs) > 1:
             stats["rank_peak_bytes"] = [cost.peak_memory_bytes for cost in costs]
             stats["bytes_exchanged"] = sum(cost.bytes_sent for cost in costs)
-        return Video(frames, latents.to("cpu", copy=True, memory_format=torch.contiguous_format), resolved, stats)
-
-    @torch.inference_mode()
-    def _encode(self, prompts: dict[str, str], observer: Observer) -> list[Tensor]:
-        observer.progress("text", 0, len(prompts))
-        texts = self.networks.text.encode_branches(list(prompts.values()), observer.heartbeat)
-        for done in range(len(texts)):
-            observer.progress("text", done + 1, len(texts))
-        return texts
-
-
-def _to_bytes(texts: list[Tensor]) -> bytes:
-    return safetensors.torch.save({str(branch): text.cpu().contiguous() for branch, text in enumerate(texts)})
+        return stats

@@ -38,3 +38,16 @@ class RankLost(GenerationError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, "rank_lost")
+
+
+class HubUnreachable(CheckpointError):
+    """The network or the hub has kept failing. A later try may succeed."""
+
+
+class NoSuchRevision(CheckpointError):
+    """The repository exists, and does not have this branch, tag or commit."""
+
+
+def one_line(error: Exception) -> str:
+    """Describes an unexpected error, whose message may run to pages."""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"

@@ -41,7 +41,7 @@ Share = Annotated[float, Field(gt=0, le=1), NUMERIC]
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), BeforeValidator(_as_json, str | dict[str, Any])]
 Timestep = Annotated[float, Field(gt=0, le=1000), NUMERIC]
 Timesteps = Annotated[tuple[Timestep, ...], Field(max_length=1000), LISTED, AfterValidator(_falling)]
-Sampler = Caseless[Literal["unipc", "euler", "dmd", "renoise", "scheduler"]]
+SamplerName = Caseless[Literal["unipc", "euler", "dmd", "renoise", "scheduler"]]
 Preset = Caseless[Literal["exact", "fast"]]
 
 
@@ -57,7 +57,7 @@ class VideoSettings(Frozen):
     guidance_scale: Guidance | None = Field(default=None, description="1 or less skips the negative branch.")
     guidance_scale_2: Guidance | None = Field(default=None, description="For Wan2.2's low-noise transformer.")
     flow_shift: Shift | None = Field(default=None, description="Higher spends more steps at high noise.")
-    sampler: Sampler | None = Field(
+    sampler: SamplerName | None = Field(
         default=None, description="unipc, euler, dmd, renoise, or the model's saved scheduler."
     )
     timesteps: Timesteps | None = Field(
@@ -103,7 +103,7 @@ class ResolvedRequest(VideoRequest):
     num_inference_steps: Count
     guidance_scale: Guidance
     flow_shift: Shift
-    sampler: Sampler
+    sampler: SamplerName
     seed: Seed
     expert_budget: Share
     preset: Preset

@@ -3,9 +3,9 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from splitreel.errors import CheckpointError
 
@@ -52,3 +52,18 @@ def read_json(path: Path, model: type[Model]) -> Model:
         raise CheckpointError(f"{path}: {describe(error)}") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+
+
+class ComponentConfig(BaseModel):
+    """Other libraries write these files, so keys that we do not read are kept for them."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", populate_by_name=True)
+    CLASSES: ClassVar[tuple[str, ...]]
+    CLASS_KEY: ClassVar[str] = "_class_name"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_class(cls, config: Any) -> Any:
+        if isinstance(config, dict) and (name := config.get(cls.CLASS_KEY, cls.CLASSES[0])) not in cls.CLASSES:
+            raise ValueError(f"unknown model class {name!r}: Splitreel runs {', '.join(cls.CLASSES)}")
+        return config

@@ -1,6 +1,6 @@
 """What a video cost, as plain data that JSON can hold."""
 
-from typing import NotRequired
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic reads typing's own only from Python 3.12
 
@@ -54,3 +54,6 @@ class Stats(TypedDict):
     bytes_exchanged: NotRequired[int]  # between the ranks
     skipped: NotRequired[Skipped]
     quantize: NotRequired[str]
+
+
+Stage = Literal["text", "denoise", "decode"]

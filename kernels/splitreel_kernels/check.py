@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splitreel_kernels.dense import fp8_linear
 from splitreel_kernels.interface import Choices, FeedForwardWeights, Kernels
-from splitreel_kernels.twins import TORCH
+from splitreel_kernels.reference import TORCH
 
 TOLERANCE = {
     torch.float32: 1e-4,

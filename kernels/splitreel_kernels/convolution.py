@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from splitreel_kernels import cpu
+from splitreel_kernels.cpu import features
 
 WINOGRAD_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # these keep float32's error near a direct convolution's
 WINOGRAD_MIN_CHANNELS = 64  # below this, the transforms cost what they save
@@ -14,7 +14,7 @@ WINOGRAD_ROWS = 32  # in bands, the temporaries are small enough for malloc to r
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
     """A 2-D or 3-D convolution, with `padding` in space and none in time."""
-    dtype = cpu.compute_dtype(x)
+    dtype = features.compute_dtype(x)
     wide = min(weight.shape[:2]) >= WINOGRAD_MIN_CHANNELS and weight.shape[2:] == (3, 3, 3) and padding == 1
     saves = wide and x.is_cpu and dtype == torch.float32 and 4 <= len(x) <= len(WINOGRAD_POINTS) + 1
     return (_winograd if saves else _direct)(x.to(dtype), weight.to(dtype), bias.to(dtype), padding).to(x.dtype)
@@ -24,7 +24,7 @@ def _direct(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Ten
     axes = weight.dim() - 2
     pads, ones = (0, padding, padding)[-axes:], (1,) * axes
     batch = (x if axes == 2 else x[None]).movedim(-1, 1)
-    if x.is_cpu and cpu.HAS_ONEDNN:  # left to itself, torch sends narrow layers down a path that is 5 times slower
+    if x.is_cpu and features.HAS_ONEDNN:  # left to itself, torch sends narrow layers down a path that is 5 times slower
         out = torch.mkldnn_convolution(batch, weight, bias, pads, ones, ones, 1)
     else:  # the public call would round float32 to TF32
         cudnn = {"benchmark": False, "deterministic": True, "cudnn_enabled": True, "allow_tf32": False}

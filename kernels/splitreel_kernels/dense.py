@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from splitreel_kernels import cpu
+from splitreel_kernels.cpu import features
 from splitreel_kernels.interface import FeedForwardWeights, Quantizer
 from splitreel_kernels.limits import CPU_TILE_ELEMENTS, CPU_TILE_ROWS, GPU_CHUNK
 
@@ -23,7 +23,7 @@ GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 def _matmul(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """[N, I] → [N, O], all in one dtype. The result may lie transposed in memory."""
     tuned = rows.is_cpu and not torch.is_grad_enabled()
-    if tuned and cpu.ONEDNN_LINEAR and len(rows) * weight.numel() >= ONEDNN_MIN_PRODUCTS:
+    if tuned and features.ONEDNN_LINEAR and len(rows) * weight.numel() >= ONEDNN_MIN_PRODUCTS:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     if tuned and len(rows) < FEW_ROWS and len(rows) % VECTOR_ROWS == 0:
         return (weight @ rows.T if bias is None else torch.addmm(bias[:, None], weight, rows.T)).T
@@ -42,14 +42,14 @@ def _gelu_tanh(x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    dtype = cpu.compute_dtype(x)
+    dtype = features.compute_dtype(x)
     out = _matmul(x.reshape(-1, x.shape[-1]).to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     return out.to(x.dtype).contiguous().view(*x.shape[:-1], -1)
 
 
 def linear_each(xs: list[Tensor], weight: Tensor) -> list[Tensor]:
     """Multiplies each input by itself, so that none affects another's rounding. The weight is widened only once."""
-    weight = weight.to(cpu.compute_dtype(xs[0]))
+    weight = weight.to(features.compute_dtype(xs[0]))
     return [linear(x, weight) for x in xs]
 
 
@@ -94,10 +94,10 @@ def _fp8_network(weights: Any, quantize: Any, rows: Tensor) -> Tensor:
 
 
 def _plain_network(x: Tensor, weights: FeedForwardWeights) -> Callable[[Tensor], Tensor]:
-    dtype = cpu.compute_dtype(x)
+    dtype = features.compute_dtype(x)
     up, up_bias, down, down_bias, gate, *_ = weights.apply(lambda tensor: tensor.to(dtype))
     # Splitting the neurons adds up partial results, which in bfloat16 would round each of them.
-    split_neurons = x.is_cpu and dtype == torch.float32 and not cpu.ONEDNN_LINEAR
+    split_neurons = x.is_cpu and dtype == torch.float32 and not features.ONEDNN_LINEAR
 
     def activate(rows: Tensor, part: slice) -> Tensor:
         if rows.is_cuda and gate is None and up_bias is not None and not torch.is_grad_enabled():

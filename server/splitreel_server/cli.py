@@ -72,7 +72,7 @@ def generate(
     **options: Any,
 ) -> None:
     """Make one video. A setting left out takes the model card's value."""
-    from splitreel_server.generate import generate
+    from splitreel_server.commands.generate import generate
 
     request = VideoRequest(prompt=prompt, **given(VideoSettings, options))
     paths = output.expanduser(), save_latents and save_latents.expanduser()
@@ -86,7 +86,7 @@ def serve(**options: Any) -> None:
     """Serve the HTTP API and the web page. Each option is also an environment variable: --port is SPLITREEL_PORT."""
     settings = ServeSettings(**with_environment(ServeSettings, options))
 
-    from splitreel_server.serve import serve
+    from splitreel_server.commands.serve import serve
 
     serve(settings)
 
@@ -100,7 +100,7 @@ def download(**options: Any) -> None:
         fail("name the model to download: --model owner/name")
     checked = EngineOptions(**asked)
 
-    from splitreel_server.download import download
+    from splitreel_server.commands.download import download
 
     download(checked)
 
@@ -114,7 +114,7 @@ def plan(
     **options: Any,
 ) -> None:
     """Show what would live where, from the configuration alone. It plans for a GPU unless --devices is cpu."""
-    from splitreel_server.plan import show_plan
+    from splitreel_server.commands.plan import show_plan
 
     request = VideoRequest(prompt="any", **given(VideoSettings, options))
     show_plan(EngineOptions(**given(EngineOptions, options)), request, link_speed, tflops, as_json)
@@ -126,7 +126,7 @@ def upcycle(dense: str, out: Path, **options: Any) -> None:
     """Turn the dense Wan checkpoint DENSE into a sparse one, in the new folder OUT."""
     checked = UpcycleOptions(**given(UpcycleOptions, options))
 
-    from splitreel_server.making import upcycle
+    from splitreel_server.commands.train import upcycle
 
     upcycle(dense, out.expanduser(), checked)
 
@@ -142,7 +142,7 @@ def train(
     """Fine-tune MODEL by flow matching. Run the same command again to resume."""
     checked = TrainOptions(**given(TrainOptions, options))
 
-    from splitreel_server.making import train
+    from splitreel_server.commands.train import train
 
     train(model, data.expanduser(), out.expanduser(), checked)
 
@@ -159,7 +159,7 @@ def routing(
     **options: Any,
 ) -> None:
     """Make one video, and draw what the experts do in it."""
-    from splitreel_server.making import routing
+    from splitreel_server.commands.train import routing
 
     request = VideoRequest(prompt=prompt, **given(VideoSettings, options))
     routing(EngineOptions(**given(EngineOptions, options)), request, out.expanduser(), regions, step)
@@ -176,7 +176,7 @@ def doctor(
     checked = EngineOptions(**asked)
     folder = data_dir or os.environ.get("SPLITREEL_DATA_DIR") or ServeSettings.model_fields["data_dir"].default
 
-    from splitreel_server.doctor.report import examine
+    from splitreel_server.commands.doctor.report import examine
 
     raise typer.Exit(0 if examine(checked, Path(folder).expanduser(), with_model="model" in asked) else 1)
 

@@ -3,16 +3,16 @@
 import platform
 from collections import defaultdict
 from statistics import mean
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import Counter, Gauge, Histogram, Info, disable_created_metrics
 
 import splitreel
 from splitreel.stats import Stats
-from splitreel_server.jobs.live import Stage
 
 disable_created_metrics()
 
+JobStage = Literal["text", "denoise", "decode", "encode"]  # the engine's stages, and then writing the files
 SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600)
 FAILURES: tuple[str, ...] = ("nan", "out_of_memory", "worker_lost", "disk_full", "storage_error", "encoding_failed")
 FAILURES += ("model_changed", "invalid_request", "damaged", "internal_error")
@@ -47,7 +47,7 @@ finished.labels("completed", "")
 finished.labels("cancelled", "cancelled")
 for code in FAILURES:
     finished.labels("failed", code)
-for stage in get_args(Stage):
+for stage in get_args(JobStage):
     stage_seconds.labels(stage)
 
 

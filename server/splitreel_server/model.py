@@ -4,12 +4,12 @@ import hashlib
 
 from splitreel.card import CardFile
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.placement.planner import Planner, plan_ranks
-from splitreel.placement.ranks.modes import Parallel
+from splitreel.planning.parallel import ParallelMode
+from splitreel.planning.planner import Planner, plan_ranks
 from splitreel.request import ResolvedRequest, VideoRequest
-from splitreel_server.jobs.record import Record
 from splitreel_server.rewriting.rewriter import Rewriter
 from splitreel_server.settings import ServeSettings
+from splitreel_server.storage.record import Record
 
 
 class ServedModel:
@@ -21,14 +21,14 @@ class ServedModel:
         limits = checkpoint.card.limits.model_copy(update={"prompt_words": ()})
         workers_card = CardFile(defaults=checkpoint.card.defaults, limits=limits)
         self.options = pinned.model_copy(update={"model_card": workers_card})
-        self._parallel = Parallel.choose(self.options, checkpoint)
+        self._parallel = ParallelMode.choose(self.options, checkpoint)
         self.card = checkpoint.card
         self.fingerprint = checkpoint.fingerprint
         self.demo_variant = _demo_variant(checkpoint) if settings.model == "demo" else None
         own_name = settings.model if checkpoint.location.commit else checkpoint.location.folder.name
         self.names = list(dict.fromkeys([own_name, *settings.served_model_name]))
         self.rewriter = Rewriter(settings, self.card) if settings.prompt_rewriter else None
-        checkpoint.count_tokens("")  # a broken tokenizer stops the start, not the first request
+        checkpoint.tokenizer.count("")  # a broken tokenizer stops the start, not the first request
 
     def can_finish(self, record: Record) -> bool:
         """The demo is a part of Splitreel, so a demo job runs on whichever version of it is installed."""

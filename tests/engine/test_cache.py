@@ -11,8 +11,9 @@ import torch
 from live_bytes import LiveBytes
 from shapes import psnr
 from splitreel import Engine, Observer, RequestError, VideoRequest
+from splitreel.device import host_memory
+from splitreel.offload import buffers, transfers
 from splitreel.options import EngineOptions
-from splitreel.placement import banks, memory, transport
 from synthetic import recipe, write_sparse, write_wan
 
 SMALL = VideoRequest(prompt="a red circle", width=48, height=32, num_frames=5, num_inference_steps=4, seed=3)
@@ -21,7 +22,7 @@ SMALL = VideoRequest(prompt="a red circle", width=48, height=32, num_frames=5, n
 @pytest.fixture
 def copied(monkeypatch):
     """A CPU would use these float32 checkpoints in place. This makes it copy them into slots, as a GPU does."""
-    monkeypatch.setattr(banks.Weight, "usable_as_stored", False)
+    monkeypatch.setattr(buffers.Weight, "usable_as_stored", False)
 
 
 def budgets(engine, request, count):
@@ -80,10 +81,10 @@ def test_streaming_works_inside_the_callers_inference_mode(checkpoint, copied):
 
 @pytest.mark.parametrize("copies", range(1, 14))
 def test_ctrl_c_as_a_copy_starts_leaves_no_wrong_weights(checkpoint, copied, monkeypatch, copies):
-    resident, start = Engine.load(checkpoint("wan2.1"), device="cpu"), transport.CpuTransport.start
+    resident, start = Engine.load(checkpoint("wan2.1"), device="cpu"), transfers.CpuTransport.start
     engine = Engine.load(checkpoint("wan2.1"), device="cpu", memory_budget=budgets(resident, SMALL, 2)[0])
     countdown = StopAt(copies)
-    monkeypatch.setattr(transport.CpuTransport, "start", lambda *args: (start(*args), countdown.heartbeat())[0])
+    monkeypatch.setattr(transfers.CpuTransport, "start", lambda *args: (start(*args), countdown.heartbeat())[0])
     with pytest.raises(InterruptedError):
         engine.generate(SMALL)
     assert torch.equal(engine.generate(SMALL).latents, resident.generate(SMALL).latents)
@@ -99,7 +100,7 @@ def test_closing_frees_the_weights_though_a_traceback_holds_the_modules(checkpoi
 
 @pytest.mark.usefixtures("copied")
 def test_a_slow_transfer_gives_the_same_video_later_and_the_next_job_is_prefetched(checkpoint, monkeypatch):
-    resident, copy, copied = Engine.load(checkpoint("top-k"), device="cpu"), transport.CpuTransport._copy, []
+    resident, copy, copied = Engine.load(checkpoint("top-k"), device="cpu"), transfers.CpuTransport._copy, []
 
     def slowly(self, moves):
         for move in moves:
@@ -110,22 +111,22 @@ def test_a_slow_transfer_gives_the_same_video_later_and_the_next_job_is_prefetch
 
     class Decoding(Observer):
         def progress(self, stage, done, total):
-            if stage == "denoise" and done == total:
+            if stage == "denoise" and done == total - 1:  # the last step is still to come
                 copied.clear()
 
-    monkeypatch.setattr(transport.CpuTransport, "_copy", slowly)
+    monkeypatch.setattr(transfers.CpuTransport, "_copy", slowly)
     engine = Engine.load(checkpoint("top-k"), device="cpu", memory_budget=budgets(resident, SMALL, 2)[0])
     video = engine.generate(SMALL, Decoding())
     assert torch.equal(video.latents, resident.generate(SMALL).latents) and video.stats["cache"]["stalled_seconds"] > 0
-    engine.networks.cache.settle()
-    assert copied[0].startswith("encoder.block.0.") and any(key.startswith("blocks.0.attn1") for key in copied)
+    engine.networks.cache.wait_for_copies()
+    assert [key for key in copied if ".attn1." in key][-1].startswith("blocks.0.")
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_host_with_no_room_to_pin_streams_through_the_bounce_buffers(checkpoint, monkeypatch):
-    monkeypatch.setattr(transport, "host_available", lambda: 0)
-    monkeypatch.setattr(transport, "BOUNCE_BYTES", 1024)
+    monkeypatch.setattr(transfers, "host_available", lambda: 0)
+    monkeypatch.setattr(transfers, "BOUNCE_BYTES", 1024)
     resident = Engine.load(checkpoint("deep role-split"))
     engine = Engine.load(checkpoint("deep role-split"), memory_budget=budgets(resident, SMALL, 4)[1])
     assert torch.equal(engine.generate(SMALL).latents, resident.generate(SMALL).latents)
@@ -191,7 +192,7 @@ Engine.load("{heavy}", device="cpu")
 
 def test_memory_that_is_in_use_is_not_trimmed_over_and_over(monkeypatch):
     trims = []
-    monkeypatch.setattr(memory.ctypes, "CDLL", lambda _: types.SimpleNamespace(malloc_trim=trims.append))
-    with memory.private_peak(ceiling=1):
-        time.sleep(100 * memory.SAMPLE_SECONDS)
+    monkeypatch.setattr(host_memory.ctypes, "CDLL", lambda _: types.SimpleNamespace(malloc_trim=trims.append))
+    with host_memory.private_peak(ceiling=1):
+        time.sleep(100 * host_memory.SAMPLE_SECONDS)
     assert len(trims) == 1

@@ -12,9 +12,11 @@ import pytest
 import torch
 
 from splitreel import Engine, OptionError, VideoRequest
-from splitreel.models.runtime import Runtime
-from splitreel.placement import banks, loading, replay, target, transport
-from splitreel.placement.planner import SHARES
+from splitreel.device import target
+from splitreel.execution import cuda_graphs
+from splitreel.layers.runtime import Runtime
+from splitreel.offload import buffers, cache, transfers
+from splitreel.planning.planner import SHARES
 from splitreel_kernels import check
 
 SMALL = VideoRequest(prompt="a red circle", width=32, height=32, num_frames=1, num_inference_steps=2, seed=3)
@@ -64,11 +66,11 @@ def host(monkeypatch):
     cuda.cudart.return_value = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=state.registered.pop)
     cuda.current_stream().record_event().elapsed_time.return_value = 0
     allocators = {"empty": lambda size, dtype, pin_memory: torch.empty(size, dtype=dtype), "ones": mock.Mock()}
-    monkeypatch.setattr(transport, "torch", SimpleNamespace(**vars(torch) | allocators | {"cuda": cuda}))
-    monkeypatch.setattr(banks, "SLOT_ALIGNMENT", 2)  # a GPU's slots have no gaps between them
-    monkeypatch.setattr(transport, "BOUNCE_BYTES", 1024)
-    monkeypatch.setattr(transport, "HOST_SPARE_BYTES", 0)
-    monkeypatch.setattr(loading, "CpuTransport", lambda: transport.CudaTransport(torch.device("cpu")))
+    monkeypatch.setattr(transfers, "torch", SimpleNamespace(**vars(torch) | allocators | {"cuda": cuda}))
+    monkeypatch.setattr(buffers, "SLOT_ALIGNMENT", 2)  # a GPU's slots have no gaps between them
+    monkeypatch.setattr(transfers, "BOUNCE_BYTES", 1024)
+    monkeypatch.setattr(transfers, "HOST_SPARE_BYTES", 0)
+    monkeypatch.setattr(cache, "CpuTransport", lambda: transfers.CudaTransport(torch.device("cpu")))
     return state
 
 
@@ -118,8 +120,8 @@ def test_no_garbage_is_collected_while_a_graph_is_captured(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock())
-    monkeypatch.setattr(replay, "_recording_stream", mock.Mock())
-    replayed = replay.Replayed(step)
+    monkeypatch.setattr(cuda_graphs, "_recording_stream", mock.Mock())
+    replayed = cuda_graphs.GraphedStep(step)
     gc.callbacks.append(lambda *_: collections.append(bool(capturing)))
     try:
         for _ in range(2):

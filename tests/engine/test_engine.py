@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-import splitreel_kernels.fused
+import splitreel_kernels.triton
 from compare import error
 from shapes import describe
 from splitreel import Engine, GenerationError, Observer, OptionError, RequestError, SplitreelError, VideoRequest
 from splitreel.sampling import state
 from splitreel.sampling.state import ResumeState
-from splitreel_kernels.twins import TORCH
+from splitreel_kernels.reference import TORCH
 
 SMALL = VideoRequest(prompt="a red circle", width=32, height=48, num_frames=9, num_inference_steps=5, seed=3)
 
@@ -168,7 +168,7 @@ def test_a_kernel_that_is_wrong_in_one_token_stops_the_start(checkpoint, device,
         (args[0] if result is None else result)[..., -1, :] *= 1.2
         return result
 
-    monkeypatch.setattr(splitreel_kernels.fused, "TRITON", dataclasses.replace(TORCH, **{name: faulty}))
+    monkeypatch.setattr(splitreel_kernels.triton, "TRITON", dataclasses.replace(TORCH, **{name: faulty}))
     with pytest.raises(OptionError, match=f"{name} differs.*--kernels torch"):
         Engine.load(checkpoint("channel-split"), device=device, kernels="triton")
 

@@ -7,9 +7,9 @@ from compare import error
 from shapes import psnr
 from splitreel import Engine, Observer, OptionError, VideoRequest
 from splitreel.checkpoints.weights import WeightSource
-from splitreel.placement import replay
-from splitreel.placement.planner import SHARES
-from splitreel.sampling import denoise, presets, step_cache
+from splitreel.execution import cuda_graphs, denoise
+from splitreel.planning.planner import SHARES
+from splitreel.sampling import presets, step_cache
 from splitreel.sampling.state import ResumeState
 from splitreel.sampling.step_cache import StepCache
 
@@ -89,7 +89,7 @@ def test_fp8_streams_a_fraction_of_the_bytes_and_the_same_bits(checkpoint, tmp_p
     assert sum(sizes[0]) / sum(sizes[1]) < 0.58 and fp8.checkpoint.fingerprint != plain.checkpoint.fingerprint
     for unit in (unit for unit in fp8.planner.units if unit.every_step and not unit.experts):
         model = fp8.networks.transformers[unit.component]
-        held = [each for part in unit.parts for each in model.get_submodule(part.partition(".")[2]).parameters()]
+        held = [each for part in unit.parts for each in model.get_submodule(part).parameters()]
         assert sum(each.nbytes for each in held) == unit.item_bytes
 
 
@@ -128,8 +128,8 @@ def test_a_replayed_step_gives_the_bits_and_the_routing_of_one_that_is_launched(
     engine, replays = Engine.load(checkpoint(variant)), []
     prompt = "a red circle" if variant == "demo" else SMALL["prompt"]
     request = VideoRequest(**SMALL | {"preset": "exact", "prompt": prompt}, num_inference_steps=12)
-    record = replay.Replayed._record
-    monkeypatch.setattr(replay.Replayed, "_record", lambda *args: replays.append(1) or record(*args))
+    record = cuda_graphs.GraphedStep._record
+    monkeypatch.setattr(cuda_graphs.GraphedStep, "_record", lambda *args: replays.append(1) or record(*args))
     replayed = engine.generate(request)
     monkeypatch.setattr(denoise, "MOST_WORK", 0)
     launched = engine.generate(request)

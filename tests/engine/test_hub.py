@@ -17,9 +17,10 @@ from huggingface_hub import constants
 
 from hub import serve_hub
 from splitreel import CheckpointError
-from splitreel.checkpoints import download
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.checkpoints.locate import DEMO, HubUnreachable
+from splitreel.checkpoints.hub import download
+from splitreel.checkpoints.locate import DEMO
+from splitreel.errors import HubUnreachable
 from splitreel.options import EngineOptions
 from synthetic import edit_json
 
@@ -182,7 +183,7 @@ def test_errors_of_the_network_are_retried_but_not_for_ever(hub, monkeypatch):
 
     hub.intercept = refusing(500, only=gets_weights)
     with monkeypatch.context() as patch, pytest.raises(HubUnreachable, match="500"):
-        patch.setattr("splitreel.checkpoints.hub.DOWNLOAD_TRIES", 2)
+        patch.setattr("splitreel.checkpoints.hub.snapshot.DOWNLOAD_TRIES", 2)
         checkpoint.download_weights()
     assert len(hub.intercept.refused) == 2
     hub.intercept = refusing(500, times=1, only=gets_weights)

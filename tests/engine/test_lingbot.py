@@ -10,12 +10,13 @@ from safetensors.torch import load_file
 from compare import error
 from splitreel import CheckpointError, Engine, Observer, RequestError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.models.runtime import Runtime, Tokens
+from splitreel.layers.runtime import Runtime, Tokens
+from splitreel.models.lingbot.config import EXAMPLE
+from splitreel.models.prompts import branch_prompts
+from splitreel.models.transformer import predict
 from splitreel.options import EngineOptions
-from splitreel.placement.planner import Planner
-from splitreel.placement.report import Rates, report
-from splitreel.prompts import EXAMPLE, branch_prompts
-from splitreel.sampling.denoise import predict
+from splitreel.planning.planner import Planner
+from splitreel.planning.report import Rates, report
 from splitreel.sampling.samplers import UniPC
 from synthetic import FIXTURES, LINGBOT_30B, edit_json, write_lingbot_configuration
 
@@ -41,7 +42,7 @@ def test_the_text_the_schedule_and_the_first_velocity_are_the_references(engine,
     assert error(sampler.sigmas, EXPECTED["sigmas"]) < 1e-7 and torch.equal(sampler.timesteps, EXPECTED["timesteps"])
     noise = sampler.noise()
     assert torch.equal(noise, EXPECTED["noise"])
-    texts = list(map(engine.networks.text.encode, branch_prompts(request, engine.checkpoint.text_encoder).values()))
+    texts = engine.networks.text.encode_branches(list(branch_prompts(request, engine.checkpoint.text_encoder).values()))
     assert error(texts[0][None], EXPECTED["prompt_embeds"]) < 1e-5
     run = Runtime(engine.target.kernels, Tokens(model.lengths(texts, noise.shape)))
     inputs = noise.to(device), sampler.timesteps[0].to(device), model.prepare(texts, noise.shape, run)
@@ -118,7 +119,7 @@ def test_only_the_language_half_is_built_and_a_missing_tensor_has_the_checkpoint
 def test_the_real_configuration_has_thirty_billion_parameters_and_fits_24_gib(tmp_path):
     checkpoint = Checkpoint.open(EngineOptions(model=write_lingbot_configuration(tmp_path, LINGBOT_30B)))
     with torch.device("meta"):
-        model = checkpoint.transformers["transformer"].build("transformer")
+        model = checkpoint.build("transformer")
     assert sum(parameter.numel() for parameter in model.parameters()) == 30_084_512_320
     request = checkpoint.card.resolve(VideoRequest(prompt=EXAMPLE))
     assert (request.width, request.height, request.num_frames, request.fps) == (832, 480, 121, 24)

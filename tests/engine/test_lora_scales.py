@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from splitreel import CheckpointError
-from splitreel.checkpoints.lora import read_lora
-from splitreel.checkpoints.lora_files import locate_lora
+from splitreel.checkpoints.lora.changes import read_lora
+from splitreel.checkpoints.lora.files import locate_lora
+from splitreel.models.wan.family import MAKERS_NAMES
 from splitreel.options import Lora
 
 RANK = 16
@@ -33,7 +34,7 @@ def scales(path, aim=None):
     """Measures what is added to each weight, as a multiple of up · down."""
     file = locate_lora(Lora(file=str(path), aim=aim), ["transformer", "transformer_2"] if aim else ["transformer"])
     weights = {key: torch.zeros(shape) for key, shape in SHAPES.items()}
-    for key, change in read_lora(file, SHAPES):
+    for key, change in read_lora(file, SHAPES, MAKERS_NAMES):
         change.add_to(weights[key])
     return [weight.mean().item() / RANK for weight in weights.values()]
 

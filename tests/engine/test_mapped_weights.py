@@ -10,7 +10,7 @@ import torch
 from splitreel import CheckpointError, Engine, Observer, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
-from splitreel.placement.planner import Planner
+from splitreel.planning.planner import Planner
 from synthetic import WAN_1_3B, write_configuration
 
 SMALL = VideoRequest(prompt="a red circle", width=32, height=32, num_frames=1, num_inference_steps=3, seed=3)

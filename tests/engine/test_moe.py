@@ -6,11 +6,11 @@ import torch
 
 import oracle
 from compare import TOLERANCE, error
-from splitreel.models.runtime import Runtime
-from splitreel.moe import routing
-from splitreel.moe.config import MoEConfig
-from splitreel.moe.layer import MoELayer
-from splitreel.moe.tally import RoutingTally
+from splitreel.layers.moe import routing
+from splitreel.layers.moe.config import MoEConfig
+from splitreel.layers.moe.layer import MoELayer
+from splitreel.layers.routing_stats import RoutingStats
+from splitreel.layers.runtime import Runtime
 from splitreel_kernels.interface import DROPPED, Choices
 from synthetic import group, recipe, sparse_tensors
 
@@ -109,12 +109,12 @@ def test_routing_reads_no_value_on_the_host():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_whole_layer_never_waits_for_the_gpu():
-    from splitreel_kernels.fused import TRITON
+    from splitreel_kernels.triton import TRITON
 
     layer, _ = build(recipe("top-k", 64, 64, [0]), 64, "cuda", torch.bfloat16)
     x, run = (
         torch.randn(2, 999, 64).to("cuda", torch.bfloat16),
-        Runtime(TRITON, expert_budget=0.5, tally=RoutingTally()),
+        Runtime(TRITON, expert_budget=0.5, routing_stats=RoutingStats()),
     )
     with torch.inference_mode():
         first = layer(x, run)
@@ -128,7 +128,7 @@ def test_the_whole_layer_never_waits_for_the_gpu():
 
 @pytest.mark.gpu
 def test_the_tally_counts_choices_and_entropy(device):
-    tally, scores = RoutingTally(), torch.tensor([[[0.2, 0.2, 0.2], [0.0, 0.9, 0.0], [0.5, 0.0, 0.5]]], device=device)
+    tally, scores = RoutingStats(), torch.tensor([[[0.2, 0.2, 0.2], [0.0, 0.9, 0.0], [0.5, 0.0, 0.5]]], device=device)
     for _ in range(2):
         tally.add("transformer/3/spatial", scores, Choices(torch.tensor([[0], [DROPPED], [2]], device=device), scores))
     entropy = pytest.approx((1 + 0 + math.log(2, 3)) / 3)

@@ -6,7 +6,7 @@ import pytest
 
 from compare import read_mp4
 from splitreel import Engine, GenerationError, OptionError, VideoRequest
-from splitreel.video.mp4 import Mp4Stream, finish_stream, write_mp4
+from splitreel.media.mp4 import Mp4Stream, finish_stream, write_mp4
 
 av = pytest.importorskip("av")
 

@@ -13,11 +13,12 @@ import oracle
 from compare import error, load_pipeline, run_pipeline
 from shapes import psnr
 from splitreel import Engine, VideoRequest
-from splitreel.models.encodings import fold_padding
-from splitreel.models.runtime import Runtime
-from splitreel.models.wan import WanTransformer
-from splitreel.models.wan_config import Umt5Config, WanConfig
-from splitreel.sampling.denoise import predict
+from splitreel.layers.embeddings import fold_padding
+from splitreel.layers.runtime import Runtime
+from splitreel.models.transformer import predict
+from splitreel.models.vae.decoder import Rows
+from splitreel.models.wan.config import Umt5Config, WanConfig
+from splitreel.models.wan.transformer import WanTransformer
 from synthetic import WAN_1_3B, WAN_5B, WAN_14B, write_wan
 
 SMALL = {"prompt": "a red circle moving left", "width": 96, "height": 64, "num_frames": 13, "num_inference_steps": 6}
@@ -85,7 +86,9 @@ def test_a_bfloat16_decode_stays_40_db_from_float32(device):
     exact, rounded = (Engine.load(device=device, dtype=dtype) for dtype in ("float32", "bfloat16"))
     video = exact.generate(VideoRequest(prompt="a green triangle moving down", seed=0))
     with torch.inference_mode():
-        pixels = torch.cat(list(rounded.networks.vae(video.latents.to(device), rounded.target.kernels, lambda: None)))
+        pixels = torch.cat(
+            list(rounded.networks.vae(video.latents.to(device), rounded.target.kernels, lambda: None, Rows()))
+        )
     assert psnr((pixels.float().clamp(-1, 1).cpu().numpy() + 1) * 127.5, video.frames) > 40
 
 
@@ -95,7 +98,7 @@ def test_a_vae_wide_enough_for_winograd_matches(tmp_path):
     vae, latents = AutoencoderKLWan.from_pretrained(tmp_path / "vae"), torch.randn(1, 16, 4, 5, 2)
     mean, std = (torch.tensor(vae.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     with torch.inference_mode():
-        pixels = torch.cat(list(engine.networks.vae(latents, engine.target.kernels, lambda: None)))
+        pixels = torch.cat(list(engine.networks.vae(latents, engine.target.kernels, lambda: None, Rows())))
         assert error(pixels.clamp(-1, 1), vae.decode(latents * std + mean).sample[0].movedim(0, -1)) < 2e-5
 
 

@@ -6,12 +6,10 @@ import torch
 
 from splitreel import RequestError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.models.vae import VaeDecoder
+from splitreel.device.host_memory import host_available, private_bytes
 from splitreel.options import EngineOptions
-from splitreel.placement.memory import host_available, private_bytes
-from splitreel.placement.planner import Planner
-from splitreel.placement.report import Rates, report
-from splitreel.video.decode import strip_rows
+from splitreel.planning.planner import Planner, strip_rows
+from splitreel.planning.report import Rates, report
 from synthetic import LINGBOT_30B, TI2V_VAE, WAN_5B, WAN_14B, recipe, write_configuration, write_lingbot_configuration
 
 GIB = 2**30
@@ -42,8 +40,7 @@ def resolved(checkpoint, **fields):
 def test_the_inventory_has_every_parameter_of_the_real_modules(real, name):
     checkpoint = real[name]
     with torch.device("meta"):
-        modules = {name: config.build(name) for name, config in checkpoint.transformers.items()}
-        modules |= {"text_encoder": checkpoint.text_encoder.build(), "vae": VaeDecoder(checkpoint.vae)}
+        modules = {name: checkpoint.build(name) for name in checkpoint.components}
     planner = Planner(checkpoint, "cuda", "bfloat16", None)
     sizes = {
         key: parameter.numel() * (4 if set(getattr(module, "FLOAT32", ())) & set(key.split(".")) else 2)
@@ -51,7 +48,7 @@ def test_the_inventory_has_every_parameter_of_the_real_modules(real, name):
         for key, parameter in module.named_parameters(name)
     }
     for unit in planner.units:
-        parts = tuple(f"{part}." for part in unit.parts)
+        parts = tuple(f"{unit.component}.{part}." for part in unit.parts)
         assert sum(size for key, size in sizes.items() if key.startswith(parts)) == unit.items * unit.item_bytes, unit
     del sizes[f"text_encoder.{checkpoint.text_encoder.VOCABULARY}"]
     assert planner.fixed_bytes + planner.plan(resolved(checkpoint)).layout.device_bytes == sum(sizes.values())

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from shapes import PROMPTS
 from splitreel import RequestError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.models.wan_prompts import clean_prompt
+from splitreel.models.wan.cleaning import clean_prompt
 from splitreel.options import EngineOptions
 from splitreel.request import ResolvedRequest
 from synthetic import DENSE_DEMO
@@ -73,7 +73,7 @@ def test_other_users_of_ftfy_are_not_limited():
 
 
 def test_the_demo_lists_exactly_the_words_of_its_tokeniser_and_takes_all_its_prompts(demo):
-    vocabulary = Tokenizer.from_file(str(demo.tokenizer)).get_vocab()
+    vocabulary = Tokenizer.from_file(str(demo.tokenizer.path)).get_vocab()
     assert set(demo.card.limits.prompt_words) == set(vocabulary) - {"<pad>", "</s>", "<unk>"}
     for prompt in [*PROMPTS, "A RED circle, moving left.", "“a ｒｅｄ circle”\r\n", "red"]:
         assert demo.resolve(VideoRequest(prompt=prompt, negative_prompt="blurry")).prompt == prompt

@@ -9,10 +9,11 @@ import re
 import pytest
 import torch
 
-from splitreel.checkpoints.lora import MAKERS_NAMES
 from splitreel.checkpoints.weights import stored_key
-from splitreel.models.lingbot_config import LingBotConfig
-from splitreel.models.wan_config import WanConfig
+from splitreel.models.lingbot.config import LingBotConfig
+from splitreel.models.lingbot.family import LingBot
+from splitreel.models.wan.config import WanConfig
+from splitreel.models.wan.family import MAKERS_NAMES, Wan
 from synthetic import LINGBOT_30B, WAN_1_3B, WAN_5B, WAN_14B
 
 
@@ -34,7 +35,7 @@ def name_by_wans_makers(key):
 )
 def test_the_keys_and_shapes_are_the_published_ones(config, digest):
     with torch.device("meta"):
-        model = config.build()
+        model = (LingBot() if isinstance(config, LingBotConfig) else Wan()).build_transformer(config, "transformer")
     entries = []
     for key, parameter in model.named_parameters():
         name = name_by_wans_makers(key) if isinstance(config, WanConfig) else stored_key(model, key)

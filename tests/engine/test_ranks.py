@@ -18,14 +18,14 @@ from safetensors.torch import load_file
 from compare import error
 from splitreel import Engine, GenerationError, Observer, OptionError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.moe.config import MoEConfig
+from splitreel.distributed import context
+from splitreel.distributed.backends import connect_backend
+from splitreel.execution import rank_pool
+from splitreel.layers.moe.config import MoEConfig
 from splitreel.options import EngineOptions
-from splitreel.placement.planner import Planner, plan_ranks
-from splitreel.placement.ranks import crew, sharing
-from splitreel.placement.ranks.modes import Parallel, spread_experts
-from splitreel.placement.ranks.team import connect
-from splitreel.placement.ranks.traffic import step_traffic
-from splitreel.prompts import branch_prompts
+from splitreel.planning.parallel import ParallelMode, partition_experts
+from splitreel.planning.planner import Planner, plan_ranks
+from splitreel.planning.traffic import step_traffic
 from synthetic import FIXTURES, LINGBOT_30B, WAN_14B, group, recipe, write_configuration, write_lingbot_configuration
 
 GPUS = torch.cuda.device_count()
@@ -61,10 +61,8 @@ def shared(checkpoint, alone, tmp_path_factory):
     """For a case's number, each rank's results."""
     folder, cases = tmp_path_factory.mktemp("ranks"), []
     for count, mode, name, fields in CASES:
-        prompts = branch_prompts(alone(name).card.resolve(VideoRequest(**fields)), alone(name).checkpoint.text_encoder)
         options = {"model": str(checkpoint(name)), "devices": devices(count), "parallel": mode, "dtype": "float32"}
-        texts = [alone(name).networks.text.encode(text).tolist() for text in prompts.values()]
-        cases.append({"options": options, "request": fields, "texts": texts})
+        cases.append({"options": options, "request": fields})
     (folder / "cases.json").write_text(json.dumps(cases))
     script = Path(__file__).parents[1] / "support/every_mode.py"
     processes = [subprocess.Popen([sys.executable, "-P", script, str(rank), folder]) for rank in range(COUNTS[-1])]
@@ -106,7 +104,7 @@ def test_the_bytes_that_a_plan_shows_are_those_that_cross(checkpoint, shared):
         if fields == ODD:
             options = EngineOptions(model=checkpoint(name), devices=devices(count), parallel=mode)
             model = Checkpoint.open(options)
-            planned = step_traffic(model.transformers["transformer"], Parallel.choose(options, model), [35, 35], 4)
+            planned = step_traffic(model.transformers["transformer"], ParallelMode.choose(options, model), [35, 35], 4)
             tallies = count * (count - 1) * sum(8 * (3 + len(load["tokens"])) for load in shared(number)[0]["loads"])
             sent = sum(rank["sent"] for rank in shared(number)) / ODD["num_inference_steps"] - tallies
             assert 0.85 < sent / sum(planned.values()) < 1.05  # the branches share the first block's attention
@@ -128,9 +126,7 @@ class Recorder(Observer):
 def followers():
     children = (each.as_dict(["pid", "cmdline"]) for each in psutil.Process().children())
     return [
-        psutil.Process(each["pid"])
-        for each in children
-        if "splitreel.placement.ranks.follower" in (each["cmdline"] or ())
+        psutil.Process(each["pid"]) for each in children if "splitreel.execution.follower" in (each["cmdline"] or ())
     ]
 
 
@@ -146,7 +142,9 @@ def test_two_ranks_stream_resume_cancel_and_come_back_after_one_dies(checkpoint,
     name, request = "both role-split", VideoRequest(**ODD | {"num_frames": 5, "num_inference_steps": 6})
     expected, threads = alone(name).generate(request), torch.get_num_threads()
     options = {"devices": devices(2), "parallel": "experts", "dtype": "float32"}
-    planners = Planner.for_ranks(alone(name).checkpoint, devices(1)[0], "float32", None, Parallel(2, spread=True))
+    planners = Planner.for_ranks(
+        alone(name).checkpoint, devices(1)[0], "float32", None, ParallelMode(2, expert_parallel=True)
+    )
     budget = max(plan.smallest_budget for plan in plan_ranks(planners, expected.request))
     with Engine.load(checkpoint(name), **options, memory_budget=budget) as engine:
         video = engine.generate(request, whole := Recorder())
@@ -173,11 +171,11 @@ def test_two_ranks_stream_resume_cancel_and_come_back_after_one_dies(checkpoint,
             engine.generate(request, Recorder(9, follower.kill))
         assert torch.equal(engine.generate(request).latents, video.latents)
         with monkeypatch.context() as patch, pytest.raises(InterruptedError):  # a CPU does not finish a long step first
-            patch.setattr(sharing, "HOLD_SECONDS", -1)
+            patch.setattr(context, "DEFER_SECONDS", -1)
             engine.generate(request, stopped := Recorder(5, raising(InterruptedError)))
         assert stopped.beats == 5 or GPUS > 1
         assert torch.equal(engine.generate(request).latents, video.latents)
-        monkeypatch.setattr(crew, "SILENT_SECONDS", 2)
+        monkeypatch.setattr(rank_pool, "SILENT_SECONDS", 2)
         with pytest.raises(GenerationError, match="rank 1 was silent"):
             engine.generate(request, Recorder(9, lambda: time.sleep(1) or followers()[0].suspend()))
         assert not followers()
@@ -186,7 +184,7 @@ def test_two_ranks_stream_resume_cancel_and_come_back_after_one_dies(checkpoint,
 @pytest.mark.gpu
 @pytest.mark.skipif(not GPUS, reason="needs a GPU")
 def test_nccl_connects_and_exchanges_on_one_gpu():
-    backend = connect(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"))
+    backend = connect_backend(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"))
     sent, received = torch.arange(32, device="cuda:0").byte(), torch.zeros(32, device="cuda:0").byte()
     backend.alltoall_base(received, sent, [32], [32]).wait()
     assert torch.equal(received, sent)
@@ -203,7 +201,7 @@ def test_each_expert_has_one_rank_and_the_ranks_finish_together(seed):
     draw = random.Random(seed)
     counts, ranks = [draw.choice([1, 4, 20, 128]) for _ in range(draw.randint(1, 3))], draw.randint(1, 9)
     groups = [group(f"g{i}", n, draw.randint(1, n), draw.randint(1, 99), [0, 8]) for i, n in enumerate(counts)]
-    held = spread_experts(MoEConfig(**recipe("top-k", 8, 8, [0]) | {"groups": groups}), ranks)
+    held = partition_experts(MoEConfig(**recipe("top-k", 8, 8, [0]) | {"groups": groups}), ranks)
     for each in groups:
         assert [expert for rank in held for expert in rank[each["name"]]] == list(range(each["experts"]))
     cost = {each["name"]: each["top_k"] * each["width"] / each["experts"] for each in groups}
@@ -223,7 +221,7 @@ def test_auto_picks_from_the_model_and_the_devices(tmp_path, sparse, guidance, m
     moe = {"moe": recipe("channel-split", 5120, 9216, list(range(40)))} if sparse else {}
     folder, card = write_configuration(tmp_path, [WAN_14B | moe], {}), {"defaults": {"guidance_scale": guidance}}
     options = [EngineOptions(model=folder, model_card=card, devices=["cuda"] * count) for count in (1, 2, 3, 4)]
-    assert [str(Parallel.choose(each, Checkpoint.open(each))) for each in options] == modes
+    assert [str(ParallelMode.choose(each, Checkpoint.open(each))) for each in options] == modes
 
 
 @pytest.mark.parametrize("count", [2, 4, 8])
@@ -231,6 +229,6 @@ def test_auto_gives_lingbot_the_mode_that_exchanges_least(tmp_path, count):
     checkpoint = Checkpoint.open(EngineOptions(model=write_lingbot_configuration(tmp_path, LINGBOT_30B)))
     sent = {}
     for mode in ("auto", "experts", "sequence", "guidance"):
-        parallel = Parallel.choose(EngineOptions(devices=["cuda"] * count, parallel=mode), checkpoint)
+        parallel = ParallelMode.choose(EngineOptions(devices=["cuda"] * count, parallel=mode), checkpoint)
         sent[mode] = sum(step_traffic(checkpoint.transformers["transformer"], parallel, [48_872] * 2, 2).values())
     assert sent["auto"] == min(sent.values()) < sent["experts"] / 2

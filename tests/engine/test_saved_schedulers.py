@@ -10,11 +10,11 @@ import torch
 from compare import error, load_pipeline
 from splitreel import CheckpointError, Engine, Observer, RequestError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.models.config import SHIFT_SETTINGS, SchedulerConfig
 from splitreel.options import EngineOptions
+from splitreel.sampling.config import SHIFT_SETTINGS, SchedulerConfig
 from splitreel.sampling.samplers import SAMPLERS
 from splitreel.sampling.state import ResumeState
-from splitreel_server.doctor import model as doctor
+from splitreel_server.commands.doctor import model as doctor
 from synthetic import WAN_1_3B, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")  # diffusers gives tensors to NumPy

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.device.target import Target
+from splitreel.execution.networks import load_networks
+from splitreel.offload import buffers, cache
+from splitreel.offload.schedule import Schedule
 from splitreel.options import EngineOptions
-from splitreel.placement import banks, loading
-from splitreel.placement.planner import SHARES, Planner
-from splitreel.placement.target import Target
+from splitreel.planning.inventory import Unit
+from splitreel.planning.planner import SHARES, Planner
 
 
 class SimulatedDevice:
@@ -50,7 +53,7 @@ class SimulatedDevice:
 def weights_of(networks, unit):
     """The unit's tensors as its module holds them now, each with the slots to read."""
     component = networks.transformers.get(unit.component, networks.text.model)
-    parts = [part.partition(".")[2] for part in unit.parts]
+    parts = unit.parts
     slots = component.get_submodule(parts[0].rpartition(".")[0]).slots.long() if unit.experts else ...
     return [(parameter, slots) for part in parts for parameter in component.get_submodule(part).parameters()]
 
@@ -65,9 +68,9 @@ def run_jobs(folder, seed, monkeypatch, device_class=SimulatedDevice):
     options, device = EngineOptions(model=folder, devices="cpu"), device_class(draw)
     checkpoint = Checkpoint.open(options)
     planner = Planner(checkpoint, "cpu", "float32", None)
-    monkeypatch.setattr(loading, "CpuTransport", lambda: device)
-    monkeypatch.setattr(banks.Weight, "usable_as_stored", False)
-    resident, networks = (loading.load_networks(checkpoint, Target.choose(options), planner) for _ in range(2))
+    monkeypatch.setattr(cache, "CpuTransport", lambda: device)
+    monkeypatch.setattr(buffers.Weight, "usable_as_stored", False)
+    resident, networks = (load_networks(checkpoint, Target.choose(options), planner) for _ in range(2))
     resident.cache.arrange(planner.layout(2 * SHARES, 1))
 
     def compute(unit):
@@ -92,11 +95,13 @@ def run_jobs(folder, seed, monkeypatch, device_class=SimulatedDevice):
             own = [unit for unit in planner.units if unit.component == name]
             order += [unit for unit in own if not unit.every_step] + [unit for unit in own if unit.every_step] * count
 
-        networks.cache.expect(passes, steps)
+        # The order that the cache is told may have steps that are skipped, or be another job's, or be missing.
+        networks.cache.follow(draw.choice([order, order, 2 * order, draw.sample(order, len(order)), []]))
         cancelled_at, previous = draw.choice([None, draw.randrange(len(order))]), None
         for unit in order[:cancelled_at]:
-            if unit.module != previous:
-                networks.cache.enter(previous := unit.module)
+            if (unit.component, unit.module) != previous:
+                previous = unit.component, unit.module
+                networks.cache.use([each for each in planner.units if (each.component, each.module) == previous])
             compute(unit)
             memory |= device_bytes(networks, [unit])
             device.run(draw.choice([0, 0, 0, 3, 12]))
@@ -126,3 +131,16 @@ class CopiesDoNotWait(SimulatedDevice):
 def test_without_either_wait_that_test_fails(checkpoint, monkeypatch, faulty):
     with pytest.raises(AssertionError, match="wrong slot"):
         run_jobs(checkpoint("deep top-k"), 0, monkeypatch, faulty)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_each_unit_is_copied_once_a_use_and_before_its_turn(depth):
+    units = [Unit("transformer", f"blocks.{layer}", (), "FFN", 1) for layer in range(5)]
+    schedule, held, copies = Schedule(3 * units, depth), [None] * depth, []
+    for number, unit in enumerate(3 * units):
+        for slot in schedule.prefetches("FFN", held):
+            held[slot.buffer] = slot.unit
+            copies.append(slot.unit)
+        assert copies == (3 * units)[: number + depth]
+        schedule.begin(unit)
+        schedule.finish(unit)

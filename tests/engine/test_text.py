@@ -9,8 +9,9 @@ from transformers import T5Config, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 from compare import error
 from splitreel import Engine, VideoRequest
-from splitreel.models.wan_config import Umt5Config
-from splitreel.prompts import EXAMPLE
+from splitreel.models.lingbot.config import EXAMPLE
+from splitreel.models.wan.config import Umt5Config
+from splitreel.models.wan.umt5 import Umt5Encoder
 
 SMALL = {"width": 16, "height": 16, "num_frames": 1, "num_inference_steps": 1, "seed": 0}
 
@@ -18,7 +19,7 @@ SMALL = {"width": 16, "height": 16, "num_frames": 1, "num_inference_steps": 1, "
 @pytest.mark.parametrize("activation", ["gated-gelu", "gated-silu", "relu", "gelu"])
 def test_umt5_gives_transformers_hidden_states(activation):
     settings = {"vocab_size": 9, "d_model": 24, "d_kv": 8, "d_ff": 40, "num_layers": 3, "feed_forward_proj": activation}
-    theirs, ours = UMT5EncoderModel(UMT5Config(**settings)).eval(), Umt5Config(**settings).build()
+    theirs, ours = UMT5EncoderModel(UMT5Config(**settings)).eval(), Umt5Encoder(Umt5Config(**settings))
     for name, parameter in theirs.named_parameters():
         if "norm" in name or "relative" in name:
             parameter.data.normal_()
@@ -46,9 +47,9 @@ def test_an_unknown_character_gets_the_token_that_the_checkpoint_names(checkpoin
     tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
     tokenizer.save(str(model / "tokenizer/tokenizer.json"))
     (model / "tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "extra_ids": 0}')
-    encoder = Engine.load(model).networks.text
-    assert encoder.tokenize("red 🦊") == [5, 4, 3, 1]
-    assert encoder.tokenize("red " * 600) == [5] * 511 + [1]
+    loaded = Engine.load(model).checkpoint.tokenizer
+    assert loaded.tokenize("red 🦊") == [5, 4, 3, 1]
+    assert loaded.tokenize("red " * 600) == [5] * 511 + [1]
 
 
 def test_a_t5_encoder_is_read_too(checkpoint, tmp_path):

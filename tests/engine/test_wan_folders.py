@@ -14,7 +14,7 @@ from compare import error, load_pipeline, run_pipeline
 from splitreel import CheckpointError, Engine, RequestError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
-from splitreel_server.doctor import model as doctor
+from splitreel_server.commands.doctor import model as doctor
 from synthetic import edit_json
 
 REQUEST = VideoRequest(prompt="a red circle", width=32, height=32, num_frames=5, num_inference_steps=3, seed=3)
@@ -108,7 +108,7 @@ def test_a_tokenizer_with_only_its_sentencepiece_model_gives_t5s_tokens(checkpoi
     (folder / "tokenizer/tokenizer.json").unlink()
     (folder / "tokenizer/spiece.model").write_bytes(spiece.SerializeToString())
 
-    ours = Tokenizer.from_file(str(Checkpoint.open(EngineOptions(model=folder)).tokenizer))
+    ours = Tokenizer.from_file(str(Checkpoint.open(EngineOptions(model=folder)).tokenizer.path))
     theirs = T5Tokenizer(vocab=[(text, score) for text, score, _ in pieces], extra_ids=0)
     for prompt in ("a red circle", " a  狐 red\n", ""):
         assert ours.encode(prompt).ids == theirs(prompt).input_ids
@@ -116,4 +116,4 @@ def test_a_tokenizer_with_only_its_sentencepiece_model_gives_t5s_tokens(checkpoi
 
     (folder / "tokenizer/spiece.model").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(CheckpointError, match=r"spiece\.model is not the SentencePiece model"):
-        Checkpoint.open(EngineOptions(model=folder)).count_tokens("a")
+        Checkpoint.open(EngineOptions(model=folder)).tokenizer.count("a")

@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from compare import TOLERANCE, error
-from splitreel_kernels import cpu, dense
+from splitreel_kernels import dense
 from splitreel_kernels.convolution import convolve
+from splitreel_kernels.cpu import features
 from splitreel_kernels.interface import FeedForwardWeights
 
 
@@ -13,7 +14,7 @@ from splitreel_kernels.interface import FeedForwardWeights
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("tokens", [1, 100, 2300])
 def test_every_route_through_feed_forward_gives_the_plain_result(monkeypatch, dtype, onednn, gated, tokens):
-    monkeypatch.setattr(cpu, "ONEDNN_LINEAR", onednn and cpu.HAS_ONEDNN)
+    monkeypatch.setattr(features, "ONEDNN_LINEAR", onednn and features.HAS_ONEDNN)
     monkeypatch.setattr(dense, "ONEDNN_MIN_PRODUCTS", 1000)
     monkeypatch.setattr(dense, "CPU_TILE_ELEMENTS", 20_000)
     x = torch.randn(2, tokens, 24).to(dtype)
@@ -31,7 +32,7 @@ def test_every_route_through_feed_forward_gives_the_plain_result(monkeypatch, dt
 @pytest.mark.parametrize(("channels", "height"), [(5, 9), (64, 1), (64, 32), (64, 65)])
 @pytest.mark.parametrize("onednn", [False, True])  # without it, the call is the one that a GPU makes
 def test_direct_and_winograd_convolutions_give_the_plain_result(monkeypatch, frames, channels, height, onednn):
-    monkeypatch.setattr(cpu, "HAS_ONEDNN", onednn and cpu.HAS_ONEDNN)
+    monkeypatch.setattr(features, "HAS_ONEDNN", onednn and features.HAS_ONEDNN)
     x, weight, bias = torch.randn(frames, height, 3, channels), torch.randn(70, channels, 3, 3, 3), torch.randn(70) * 9
     expected = F.conv3d(x.movedim(-1, 0).double(), weight.double(), bias.double(), padding=(0, 1, 1)).movedim(0, -1)
     assert error(convolve(x, weight, bias, 1), expected) < 1e-5

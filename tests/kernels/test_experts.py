@@ -5,10 +5,10 @@ import torch
 
 import oracle
 from compare import TOLERANCE, error
-from splitreel_kernels.fused import TRITON, experts
-from splitreel_kernels.fused.sort import sort_choices
 from splitreel_kernels.interface import DROPPED, Choices, FeedForwardWeights
-from splitreel_kernels.twins import TORCH
+from splitreel_kernels.reference import TORCH
+from splitreel_kernels.triton import TRITON, experts
+from splitreel_kernels.triton.sort import sort_choices
 
 pytestmark = pytest.mark.gpu
 

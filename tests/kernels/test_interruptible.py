@@ -1,7 +1,7 @@
 import torch
 
-from splitreel_kernels import interruptible
-from splitreel_kernels.twins import TORCH
+from splitreel_kernels.cpu import interruptible
+from splitreel_kernels.reference import TORCH
 
 
 def test_attention_in_slices_pauses_and_gives_the_whole_ones_result(monkeypatch):

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from compare import TOLERANCE, error
-from splitreel.models.encodings import grid_positions
-from splitreel.sampling.sparsity import SparseAttention, morton_order
+from splitreel.layers.embeddings import grid_positions
+from splitreel.layers.sparse_attention import SparseAttention, morton_order
 from splitreel_kernels import attention
 from splitreel_kernels.dense import feed_forward, fp8_linear
 from splitreel_kernels.interface import DROPPED, FP8, Choices, FeedForwardWeights
-from splitreel_kernels.twins import TORCH
+from splitreel_kernels.reference import TORCH
 
 pytestmark = pytest.mark.gpu
 needs_fp8 = pytest.mark.skipif(

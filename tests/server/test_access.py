@@ -7,8 +7,8 @@ import pytest
 
 from server import PROMPT, QUICK, Server, until
 from splitreel_server.api.sessions import COOKIE_SECONDS, Sessions
-from splitreel_server.jobs.folder import DataFolder
-from splitreel_server.jobs.ledger import Ledger
+from splitreel_server.storage.folder import DataFolder
+from splitreel_server.storage.ledger import Ledger
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,11 @@ from data_folders import OLD_FOLDER, contents, sql
 from server import LONG_DECODE, PROMPT, QUICK
 from splitreel import OptionError
 from splitreel.sampling.state import ResumeState
-from splitreel_server.jobs.folder import FILES, DataFolder
-from splitreel_server.jobs.integrity import DamagedFile
-from splitreel_server.jobs.ledger import Ledger
-from splitreel_server.jobs.rows import COLUMNS, ESSENTIAL_COLUMNS
-from splitreel_server.jobs.store import Search
+from splitreel_server.storage.folder import FILES, DataFolder
+from splitreel_server.storage.integrity import DamagedFile
+from splitreel_server.storage.ledger import Ledger
+from splitreel_server.storage.rows import COLUMNS, ESSENTIAL_COLUMNS
+from splitreel_server.storage.store import Search
 
 DAMAGE = {
     "missing": lambda data: None,

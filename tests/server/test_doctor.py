@@ -4,7 +4,7 @@ import re
 import pytest
 
 from splitreel.options import EngineOptions
-from splitreel_server.doctor import model, report
+from splitreel_server.commands.doctor import model, report
 
 
 def findings(capsys, tmp_path, **options):

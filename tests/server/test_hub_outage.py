@@ -4,8 +4,7 @@ import queue
 
 import pytest
 
-from splitreel.checkpoints.locate import HubUnreachable
-from splitreel.errors import CheckpointError
+from splitreel.errors import CheckpointError, HubUnreachable
 from splitreel.options import EngineOptions
 from splitreel_server.workers import protocol, worker
 

@@ -5,7 +5,7 @@ import pytest
 
 from splitreel import OptionError
 from splitreel_server.api.keys import Keys, key_digest, parse_key_file
-from splitreel_server.jobs.owners import Caller
+from splitreel_server.storage.owners import Caller
 
 TEXT = "# Schlüssel\nk-1 owner=acme weight=2   # für das Studio\n\n\tk#2\tAdmin=True\t#x\nk3==\n"
 

@@ -11,7 +11,7 @@ from compare import read_mp4
 from server import Server
 from shapes import psnr
 from splitreel import Engine, VideoRequest
-from splitreel.video.mp4 import write_mp4
+from splitreel.media.mp4 import write_mp4
 from synthetic import FIXTURES
 
 MODEL, KEY = FIXTURES / "lingbot/model", "rewriter-secret"

@@ -10,8 +10,8 @@ import sys
 import torch
 
 from rehearsal_triton import check_resources, compile_instead_of_launching
-from splitreel_kernels.fused import TRITON, tiles
 from splitreel_kernels.interface import FP8, Choices, FeedForwardWeights
+from splitreel_kernels.triton import TRITON, tiles
 
 capability, seen = int(sys.argv[1]), set()
 tiles.capability_of = sys.modules[f"{tiles.__package__}.sparse_attention"].capability_of = lambda _: capability // 10

@@ -5,6 +5,7 @@ Arguments: the rank, and a folder with cases.json. It writes what it computed an
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,12 +13,28 @@ from safetensors.torch import save_file
 
 from splitreel import Observer, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.moe.tally import RoutingTally
+from splitreel.device.target import Target
+from splitreel.distributed.context import ParallelContext
+from splitreel.execution.model_runner import ModelRunner
+from splitreel.layers.routing_stats import RoutingStats
 from splitreel.options import EngineOptions
-from splitreel.pipeline import Pipeline
-from splitreel.placement.ranks.modes import Parallel
-from splitreel.placement.ranks.sharing import Ranks
-from splitreel.placement.target import Target
+from splitreel.planning.parallel import ParallelMode
+
+
+class CountBytes(Observer):
+    def __init__(self, context, counts):
+        self.context, self.counts = context, counts
+
+    def progress(self, stage, done, total):
+        if stage == "denoise":
+            self.counts.append(self.context.bytes_sent)
+
+
+def keep_pixels(kept, _vae, _inputs, frames):
+    for pixels in frames:
+        kept.append(pixels.clone())
+        yield pixels
+
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
 torch.set_num_threads(1)
@@ -28,16 +45,12 @@ for number, case in enumerate(json.loads((folder / "cases.json").read_text())):
     checkpoint, target = Checkpoint.open(options), Target.choose(options, rank)
     store = torch.distributed.FileStore(str(folder / f"store-{number}"))
     with target.current():
-        ranks = Ranks(target.device, Parallel.choose(options, checkpoint), rank, store)
-        pipeline, request = Pipeline(options, checkpoint, target, ranks, request), checkpoint.card.resolve(request)
-        course = pipeline.begin(request, pipeline.planner.plan(request), None, False)
-        texts = [torch.tensor(text, device=target.device) for text in case["texts"]]
-        before = ranks.bytes_sent
-        state = pipeline.denoise(course, texts, Observer())
-        latents, tally = state.latents, RoutingTally(state.tally)
-        sent = ranks.bytes_sent - before
-        pixels = torch.cat(list(pipeline.decode(course, latents, None, lambda: None)))
+        ranks = ParallelContext(target.device, ParallelMode.choose(options, checkpoint), rank, store)
+        runner, pixels, sent = ModelRunner(options, checkpoint, target, ranks, request), [], []
+        runner.networks.vae.register_forward_hook(partial(keep_pixels, pixels))
+        state = runner.run(runner.plan(checkpoint.resolve(request), None), CountBytes(ranks, sent)).state
+    latents, pixels, tally, sent = state.latents, torch.cat(pixels), RoutingStats(state.routing), sent[-1] - sent[0]
     save_file({"latents": latents.contiguous(), "pixels": pixels.contiguous()}, folder / f"{number}-{rank}.safetensors")
-    models = pipeline.networks.transformers.values()
+    models = runner.networks.transformers.values()
     held = [key for model in models for key, tensor in model.named_parameters() if not tensor.is_meta]
     (folder / f"{number}-{rank}.json").write_text(json.dumps({"loads": tally.read(), "sent": sent, "held": held}))

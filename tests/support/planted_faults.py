@@ -14,7 +14,7 @@ import triton.language as tl
 import rehearsal_engine
 from rehearsal_cuda import Fault
 from rehearsal_triton import SHARED_MEMORY
-from splitreel_kernels.fused import TRITON
+from splitreel_kernels.triton import TRITON
 
 
 @triton.jit

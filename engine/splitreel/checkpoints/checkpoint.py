@@ -6,21 +6,29 @@ import re
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
 from splitreel.card import Abilities, CardFile, Limits, ModelCard
 from splitreel.checkpoints.fingerprint import digest_model
-from splitreel.checkpoints.locate import HubUnreachable, Location, digest_files, locate
-from splitreel.checkpoints.lora_files import LoraFile, locate_lora
-from splitreel.checkpoints.makers import FAMILIES, SHIPPED_CARDS, makers_settings, may_be_distilled
-from splitreel.errors import CheckpointError, RequestError
-from splitreel.models.config import PipelineConfig, SchedulerConfig, TextEncoderConfig, TransformerConfig, VaeConfig
-from splitreel.models.wan_config import WanConfig
+from splitreel.checkpoints.locate import Location, digest_files, locate
+from splitreel.checkpoints.lora.files import LoraFile, locate_lora
+from splitreel.errors import CheckpointError, HubUnreachable, RequestError
+from splitreel.models.config import TextEncoderConfig, TransformerConfig
+from splitreel.models.family import SHIPPED_CARDS, Family, ModelFacts
+from splitreel.models.prompts import check_prompts
+from splitreel.models.registry import PipelineConfig
+from splitreel.models.tokenizer import PromptTokenizer
+from splitreel.models.vae.config import VaeConfig
 from splitreel.options import EngineOptions
-from splitreel.prompts import TokenCounter, check_prompts, load_token_counter
 from splitreel.request import ResolvedRequest, VideoRequest
+from splitreel.sampling.config import SchedulerConfig
+from splitreel.sampling.presets import Shortcuts
 from splitreel.schema import describe, read_json
+
+if TYPE_CHECKING:
+    from torch import nn
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +36,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Checkpoint:
     location: Location
+    family: Family
     transformers: dict[str, TransformerConfig]  # by folder, the high-noise one first
     boundary: float | None  # the second transformer takes the timesteps below this
     text_encoder: TextEncoderConfig
@@ -43,11 +52,11 @@ class Checkpoint:
         location = locate(options.model, options.revision)
         folder = location.folder
         pipeline = read_json(folder / "model_index.json", PipelineConfig)
-        family, ratio = FAMILIES[pipeline.class_name], pipeline.boundary_ratio
+        family, ratio = pipeline.family, pipeline.boundary_ratio
         names = _transformer_names(location, pipeline)
-        transformers = {name: read_json(folder / name / "config.json", family.transformer) for name in names}
-        text_encoder = read_json(folder / "text_encoder/config.json", family.text_encoder)
-        vae = read_json(folder / "vae/config.json", VaeConfig)
+        transformers = {name: read_json(folder / name / "config.json", family.transformer_config) for name in names}
+        text_encoder = read_json(folder / "text_encoder/config.json", family.text_encoder_config)
+        vae = read_json(folder / "vae/config.json", family.vae_config)
         scheduler = _read_scheduler(folder, pipeline)
         for name, config in transformers.items():
             if (config.in_channels, config.text_dim) != (vae.z_dim, text_encoder.width):
@@ -56,8 +65,11 @@ class Checkpoint:
                     f"but the VAE has {vae.z_dim} and the text encoder {text_encoder.width}"
                 )
 
-        hub_id = None if location.snapshot is None else options.model
-        card = makers_card = _makers_card(pipeline, list(transformers.values()), text_encoder, vae, scheduler, hub_id)
+        hub_id = None if location.snapshot is None else options.model.lower()
+        facts = ModelFacts(pipeline.class_name, list(transformers.values()), scheduler, hub_id)
+        source, defaults = family.defaults(facts)
+        abilities = _abilities(facts.transformers, text_encoder, vae)
+        card = makers_card = ModelCard(defaults=defaults, limits=Limits(), abilities=abilities, sources=(source,))
         own_card = folder / "splitreel.json"
         if own_card.exists():
             card = card.overlaid(read_json(own_card, CardFile), str(own_card))
@@ -66,11 +78,8 @@ class Checkpoint:
         if overrides is not None:
             card = card.overlaid(overrides, str(given) if isinstance(given, Path) else "the given card")
         _check_defaults(card)
-        if card is makers_card and may_be_distilled(transformers[names[0]], scheduler, hub_id):
-            _warn_once(
-                f"{options.model} is taken for LingBot-Video's base model, which needs 40 guided steps. The distilled "
-                "model has the same configuration: if this is that one, add --model-card lingbot-dmd"
-            )
+        if card is makers_card and (ambiguity := family.ambiguity(facts)):
+            _warn_once(f"{options.model} {ambiguity}")
 
         boundary = None if ratio is None else round(ratio * scheduler.num_train_timesteps, 6)
         if boundary is not None and len(names) == 1:
@@ -78,8 +87,15 @@ class Checkpoint:
                 scheduler = scheduler.model_copy(update={"lowest_timestep": boundary})
             boundary = None
         loras = tuple(locate_lora(lora, names) for lora in options.lora)
-        return cls(
-            location, transformers, boundary, text_encoder, vae, scheduler, card, loras, options.quantize == "fp8"
+        fp8 = options.quantize == "fp8"
+        return cls(location, family, transformers, boundary, text_encoder, vae, scheduler, card, loras, fp8)
+
+    def build(self, component: str) -> "nn.Module":
+        """Builds a component's network, on the current device and with no weights."""
+        if component in self.transformers:
+            return self.family.build_transformer(self.transformers[component], component)
+        return (
+            self.family.build_vae(self.vae) if component == "vae" else self.family.build_text_encoder(self.text_encoder)
         )
 
     @property
@@ -92,15 +108,14 @@ class Checkpoint:
         raise CheckpointError(f"{folder / 'tokenizer.json'} is missing")
 
     @cached_property
-    def tokenizer(self) -> Path:
-        """A `tokenizer.json`, which lies outside the model's folder if it had to be made from a `spiece.model`."""
-        stored = self.stored_tokenizer
-        if stored.suffix == ".json":
-            return stored
-        from splitreel.checkpoints.spiece import converted_tokenizer
+    def tokenizer(self) -> PromptTokenizer:
+        path = self.stored_tokenizer
+        if path.suffix != ".json":
+            from splitreel.checkpoints.spiece import converted_tokenizer
 
-        self.location.fetch([stored])
-        return converted_tokenizer(stored)
+            self.location.fetch([path])
+            path = converted_tokenizer(path)
+        return PromptTokenizer(path, self.text_encoder)
 
     def pinned(self, options: EngineOptions) -> EngineOptions:
         """Options that open this very model in another process, even if a branch moves or a card's file changes."""
@@ -118,21 +133,21 @@ class Checkpoint:
 
     @property
     def diffusers_runs_it(self) -> bool:
-        dense_wan = all(isinstance(each, WanConfig) and each.moe is None for each in self.transformers.values())
-        return dense_wan and self.scheduler.by_diffusers and not self.loras
+        dense = all(each.moe is None for each in self.transformers.values())
+        return dense and self.family.diffusers_pipeline is not None and self.scheduler.by_diffusers and not self.loras
 
-    def trainable(self, transformer: str) -> WanConfig:
+    def trainable(self, transformer: str) -> TransformerConfig:
         if "transformer" not in self.transformers:
             raise CheckpointError(
                 f"{self.location.folder} has only a transformer_2, so it cannot be trained or upcycled"
             )
-        if not isinstance(config := self.transformers[transformer], WanConfig):
+        if self.family.upcycling is None:
             raise CheckpointError(
                 f"{self.location.folder} is no Wan or SplitMoE model, and only those can be trained or upcycled"
             )
-        return config
+        return self.transformers[transformer]
 
-    def download_weights(self, options: EngineOptions | None = None) -> None:
+    def download_weights(self) -> None:
         """Fetches the files of a hub model that `open` has not. A local model needs nothing."""
         if self.location.snapshot is not None:
             self.location.fetch([self.stored_tokenizer, *self._all_weight_files()])
@@ -200,15 +215,15 @@ class Checkpoint:
     def _lora_identities(self) -> list[str]:
         return [lora.identity() for lora in self.loras]
 
-    @cached_property
-    def count_tokens(self) -> TokenCounter:
-        return load_token_counter(self.tokenizer)
-
     def resolve(self, request: VideoRequest) -> ResolvedRequest:
         """Everything that `Engine.generate` would refuse, refused without the engine."""
         resolved = self.card.resolve(request)
-        check_prompts(resolved, self.card, self.text_encoder, self.count_tokens)
+        check_prompts(resolved, self.card, self.text_encoder, self.tokenizer.count)
         return resolved
+
+    def shortcuts(self, request: ResolvedRequest) -> Shortcuts:
+        tokens = next(iter(self.transformers.values())).video_tokens(self.latent_shape(request))
+        return Shortcuts.allowed(request, self.card.defaults.num_inference_steps, tokens)
 
     def latent_shape(self, request: ResolvedRequest) -> tuple[int, int, int, int, int]:
         frames, scale = (request.num_frames - 1) // self.vae.temporal_scale + 1, self.vae.spatial_scale
@@ -239,7 +254,7 @@ def _transformer_names(location: Location, pipeline: PipelineConfig) -> list[str
 
 def _read_scheduler(folder: Path, pipeline: PipelineConfig) -> SchedulerConfig:
     """diffusers takes the scheduler's class from model_index.json, and only its settings from its own file."""
-    scheduler = read_json(folder / "scheduler/scheduler_config.json", SchedulerConfig)
+    scheduler = read_json(folder / "scheduler/scheduler_config.json", pipeline.family.scheduler_config)
     library, name = pipeline.library_and_class("scheduler") or (None, None)
     if library != "diffusers" or not scheduler.by_diffusers or name == scheduler.class_name:
         return scheduler
@@ -259,28 +274,19 @@ def _card_file(given: Path) -> Path:
     return shipped if len(given.parts) == 1 and not given.exists() and shipped.is_file() else given.expanduser()
 
 
-def _makers_card(
-    pipeline: PipelineConfig,
-    transformers: list[TransformerConfig],
-    text: TextEncoderConfig,
-    vae: VaeConfig,
-    scheduler: SchedulerConfig,
-    hub_id: str | None,
-) -> ModelCard:
+def _abilities(transformers: list[TransformerConfig], text: TextEncoderConfig, vae: VaeConfig) -> Abilities:
     config = transformers[0]
     _, tall, wide = (patch * vae.spatial_scale for patch in config.patch_size)
-    abilities = Abilities(
+    return Abilities(
         width_multiple=wide,
         height_multiple=tall,
         frame_multiple=vae.temporal_scale,
         max_side=min(config.rope_max_seq_len * min(tall, wide), 16384),  # the latter is x264's limit
         max_prompt_tokens=text.MAX_TOKENS,
-        structured_prompts=text.STRUCTURED,
+        structured_prompts=text.JSON_EXAMPLE is not None,
         two_transformers=len(transformers) == 2,
         routed_experts=any(each.moe is not None and each.moe.layers for each in transformers),
     )
-    source, defaults = makers_settings(pipeline, transformers, scheduler, hub_id)
-    return ModelCard(defaults=defaults, limits=Limits(), abilities=abilities, sources=(source,))
 
 
 def _check_defaults(card: ModelCard) -> None:

@@ -14,7 +14,7 @@ from splitreel.errors import CheckpointError
 from splitreel.schema import read_json
 
 if TYPE_CHECKING:
-    from splitreel.checkpoints.hub import Snapshot
+    from splitreel.checkpoints.hub.snapshot import Snapshot
 
 DEMO = Path(__file__).parents[1] / "demo"
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
@@ -31,14 +31,6 @@ CONVERSION = (
     "To run a Wan transformer of your own, load it with diffusers' WanTransformer3DModel.from_single_file, give it to "
     "WanPipeline.from_pretrained(BASE_MODEL, transformer=...), and name the folder that save_pretrained writes"
 )
-
-
-class HubUnreachable(CheckpointError):
-    """The network or the hub has kept failing. A later try may succeed."""
-
-
-class NoSuchRevision(CheckpointError):
-    """The repository exists, and does not have this branch, tag or commit."""
 
 
 class ShardIndex(BaseModel):
@@ -132,7 +124,7 @@ def locate(model: str, revision: str | None) -> Location:
     elif path.exists():
         raise CheckpointError(_advice_for_file(path))
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        from splitreel.checkpoints.hub import Snapshot  # local models need not import the hub's client
+        from splitreel.checkpoints.hub.snapshot import Snapshot  # local models need not import the hub's client
 
         snapshot = Snapshot.open(model, revision)
         location = Location(snapshot.folder, snapshot)
@@ -175,12 +167,6 @@ def _advice_for_folder(location: Location) -> str:
             if inside := sorted(folder.glob(pattern)):
                 return f"A folder inside it has one: give --model {inside[0].parent}"
     return f"{LAYOUT}. If it holds a LoRA, give that as --lora. {CONVERSION}"
-
-
-def in_decimal_units(size: float) -> str:
-    """A size in the units that the hub shows."""
-    name, unit = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    return f"{size / unit:.1f} {name}"
 
 
 def digest_files(files: list[Path]) -> str:

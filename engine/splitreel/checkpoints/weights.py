@@ -19,10 +19,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.checkpoints.lora import Change, read_lora
+from splitreel.checkpoints.lora.changes import Change, read_lora
 from splitreel.errors import CheckpointError, GenerationError
 from splitreel_kernels.interface import FP8
-from splitreel_kernels.twins.fp8 import quantize_rows
+from splitreel_kernels.reference.fp8 import quantize_rows
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,8 @@ class WeightSource:
         self._scales: dict[str, Tensor] = {}
         for lora in (lora for lora in checkpoint.loras if lora.transformer == component):
             self._files.append(WatchedFile(lora.path))
-            for key, change in read_lora(lora, {key: entry.shape for key, entry in self._entries.items()}):
+            shapes = {key: entry.shape for key, entry in self._entries.items()}
+            for key, change in read_lora(lora, shapes, checkpoint.family.lora_names):
                 self._changes[key].append(change)
 
     def __contains__(self, key: str) -> bool:
@@ -170,7 +171,7 @@ class WeightSource:
             raise GenerationError(f"{cause}; set XDG_CACHE_HOME", "storage_error") from error
         return _tensor_in(pages, start, tensor.dtype, list(tensor.shape))
 
-    def let_go(self, key: str) -> None:
+    def release_pages(self, key: str) -> None:
         """Takes the pages of the key's file out of this process's resident size. They are mapped again when read."""
         self._entries[key].pages.madvise(mmap.MADV_DONTNEED)
 

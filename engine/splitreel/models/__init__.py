@@ -1,1 +1,1 @@
-"""The networks, as plain maths under their checkpoints' keys."""
+"""The model families, each in a folder of its own. `registry.py` lists them."""

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.request import ResolvedRequest
+from splitreel.stats import Skipped
 
 FEW_STEPS = 12  # up to which a skipped step or block ruins the picture
 EXACT_SHARE = 0.2  # of the steps: the first ones, which settle the layout
@@ -17,11 +17,16 @@ class Shortcuts(NamedTuple):
     sparse: range = range(0)
 
     @classmethod
-    def allowed(cls, request: ResolvedRequest, checkpoint: Checkpoint) -> "Shortcuts":
+    def allowed(cls, request: ResolvedRequest, default_steps: int | None, tokens: int) -> "Shortcuts":
         steps = request.num_inference_steps
-        few = min(steps, checkpoint.card.defaults.num_inference_steps or steps) <= FEW_STEPS
+        few = min(steps, default_steps or steps) <= FEW_STEPS
         if request.preset == "exact" or few or request.sampler in ("dmd", "renoise"):
             return cls()
-        tokens = next(iter(checkpoint.transformers.values())).video_tokens(checkpoint.latent_shape(request))
         later = range(math.ceil(EXACT_SHARE * steps), steps)
         return cls(later[:-1], later if tokens >= MIN_SPARSE_TOKENS else range(0))
+
+    def report(self, skipped: tuple[int, ...]) -> Skipped:
+        """What a job's statistics say, given the steps that it skipped."""
+        sparse = [step + 1 for step in self.sparse if step not in skipped]
+        steps, density = [step + 1 for step in skipped], DENSITY if sparse else 1
+        return Skipped(steps=steps, sparse_attention_steps=sparse, attention_density=density)

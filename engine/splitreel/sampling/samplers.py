@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitreel.errors import CheckpointError, RequestError
-from splitreel.models.config import SHIFT_SETTINGS, UNIPC, SchedulerConfig
 from splitreel.request import ResolvedRequest
+from splitreel.sampling.config import SHIFT_SETTINGS, UNIPC, SchedulerConfig
 
-LINGBOT_FIRST_SIGMA = float(np.float32(0.999))
+FLOW_UNIPC_FIRST_SIGMA = float(np.float32(0.999))
 
 
 def warp(sigmas: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
@@ -79,7 +79,7 @@ class UniPC(Sampler):
         else:
             settings = config.saved_settings() | flow
             settings.pop("shift", None)  # the request's takes its place
-            sigmas = np.linspace(LINGBOT_FIRST_SIGMA, 0, steps + 1)[:-1]
+            sigmas = np.linspace(FLOW_UNIPC_FIRST_SIGMA, 0, steps + 1)[:-1]
         self._scheduler = _diffusers_scheduler(
             UNIPC, settings | {"flow_shift": request.flow_shift}, steps, sigmas=sigmas
         )

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-import splitreel
+from splitreel.version import __version__
 
 # The history is diffusers' scheduler's, so its meaning may change with either package.
-VERSION = f"splitreel {splitreel.__version__}, diffusers {diffusers.__version__}, state 3"
+VERSION = f"splitreel {__version__}, diffusers {diffusers.__version__}, state 3"
 BLANK_CHECKSUM = "0" * 64
 CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')  # in the header of the safetensors file
 
@@ -22,7 +22,7 @@ class ResumeState:
     done: int  # steps
     latents: Tensor
     history: dict[str, Tensor]
-    tally: dict[str, Tensor]
+    routing: dict[str, Tensor]  # the totals of RoutingStats
     step_cache: dict[str, Tensor] = field(default_factory=dict)  # empty once its transformer is done
     skipped: tuple[int, ...] = ()  # steps, from 0
 
@@ -35,7 +35,7 @@ class ResumeState:
         }
         tensors |= {f"step_cache:{key}": tensor for key, tensor in self.step_cache.items()}
         tensors |= {f"history:{key}": tensor for key, tensor in self.history.items()}
-        tensors |= {f"tally:{key}": tensor for key, tensor in self.tally.items()}
+        tensors |= {f"tally:{key}": tensor for key, tensor in self.routing.items()}
         on_host = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
         data = safetensors.torch.save(on_host, {"sha256": BLANK_CHECKSUM})
         blank = BLANK_CHECKSUM.encode()

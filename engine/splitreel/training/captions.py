@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from splitreel.errors import DataError
-from splitreel.training.stills import STILL_SUFFIXES
+from splitreel.media.stills import STILL_SUFFIXES
 
 log = logging.getLogger(__name__)
 

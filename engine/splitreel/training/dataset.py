@@ -10,23 +10,21 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from accelerate import Accelerator
-from diffusers import AutoencoderKLWan
 from torch import Tensor
 from tqdm import tqdm
 
 from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.checkpoints.loader import Component
 from splitreel.checkpoints.locate import digest_files
-from splitreel.checkpoints.weights import WeightSource
 from splitreel.errors import DataError
 from splitreel.files import content_digest
-from splitreel.models.text import TextEncoder
-from splitreel.observer import Frames
+from splitreel.media import Frames
+from splitreel.media.clips import read_windows
+from splitreel.models.vae.decoder import whole_vae
 from splitreel.options import EngineOptions
 from splitreel.request import ResolvedRequest
 from splitreel.training.captions import Clip
 from splitreel.training.checked import read_checked, save_checked
-from splitreel.training.clips import read_windows
-from splitreel.training.student import load_whole
 
 VERSION = 2  # Raise it whenever the same clip or caption would give another cached file.
 NAMED_FAILURES = 5
@@ -67,7 +65,11 @@ def encode_dataset(
     folder.mkdir(0o700, parents=True, exist_ok=True)
     model, device = checkpoint.location.folder, accelerator.device
     vae_files = [model / "vae/config.json", *checkpoint.weight_files("vae")]
-    text_files = [model / "text_encoder/config.json", checkpoint.tokenizer, *checkpoint.weight_files("text_encoder")]
+    text_files = [
+        model / "text_encoder/config.json",
+        checkpoint.tokenizer.path,
+        *checkpoint.weight_files("text_encoder"),
+    ]
     vae_key = digest_files(vae_files), size.width, size.height, size.num_frames, size.fps
     text_key = digest_files(text_files), device.type
 
@@ -145,8 +147,9 @@ def _encode_captions(captions: list[tuple[Path, str]], checkpoint: Checkpoint, d
 
 
 def _clip_encoder(checkpoint: Checkpoint, device: torch.device) -> Callable[[Frames], Tensor]:
-    build = partial(AutoencoderKLWan.from_config, checkpoint.vae.model_dump(mode="json"))
-    vae = load_whole(WeightSource(checkpoint, "vae"), build, device, torch.float32)
+    component = Component(checkpoint, "vae", torch.float32, build=partial(whole_vae, checkpoint.vae))
+    component.load(device)
+    vae = component.module
     mean, std = (torch.tensor(each).view(-1, 1, 1, 1) for each in (vae.config.latents_mean, vae.config.latents_std))
 
     @torch.inference_mode()
@@ -160,7 +163,7 @@ def _clip_encoder(checkpoint: Checkpoint, device: torch.device) -> Callable[[Fra
 def _text_encoder(checkpoint: Checkpoint, device: torch.device) -> Callable[[str], Tensor]:
     """As in inference: in the device's usual dtype, with the vocabulary left on the host."""
     config, dtype = checkpoint.text_encoder, getattr(torch, EngineOptions().dtype_on(device.type))
-    model = load_whole(WeightSource(checkpoint, "text_encoder"), config.build, device, dtype, but=config.VOCABULARY)
-    table = model.get_parameter(config.VOCABULARY)
-    encoder = TextEncoder(config, model, lambda ids: table[ids].to(device, dtype), checkpoint.tokenizer.parent)
-    return lambda caption: encoder.encode(config.clean(caption))
+    component = Component(checkpoint, "text_encoder", dtype)
+    encoder = component.text_encoder(device)
+    component.load(device)
+    return lambda caption: encoder.encode_branches([config.clean(caption)])[0]

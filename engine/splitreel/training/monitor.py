@@ -8,7 +8,7 @@ from statistics import mean
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from splitreel.moe.tally import RoutingTally
+from splitreel.layers.routing_stats import RoutingStats
 from splitreel.stats import GroupLoad
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,9 @@ class Monitor:
         self._writer = SummaryWriter(str(folder), purge_step=start + 1)  # hides what a crash left past the save
         self._bar = tqdm(desc=folder.name, initial=start, total=steps, unit="step", disable=None)
         self._steps, self._router_warmup = steps, router_warmup
-        self._window, self._said = RoutingTally(), set[str]()
+        self._window, self._said = RoutingStats(), set[str]()
 
-    def step(self, done: int, figures: dict[str, float], tally: RoutingTally) -> None:
+    def step(self, done: int, figures: dict[str, float], tally: RoutingStats) -> None:
         curves = defaultdict(list)
         for load in tally.read():
             group, even = load["group"], mean(load["tokens"]) or 1
@@ -57,7 +57,7 @@ class Monitor:
                 if complaint not in self._said:
                     log.warning("step %d: %s", done, complaint)
                 self._said.add(complaint)
-            self._window = RoutingTally()
+            self._window = RoutingStats()
 
     def validated(self, done: int, loss: float) -> None:
         self._writer.add_scalar("loss/validation", loss, done)

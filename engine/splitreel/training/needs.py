@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from splitreel.placement.inventory import FLOAT32
-from splitreel.placement.planner import in_units
+from splitreel.device.precision import FLOAT32
 from splitreel.training.student import Student
+from splitreel.units import in_units
 
-# Numbers that autograd keeps for a token in one block: so many times the width, and the active hidden width.
+# Precision that autograd keeps for a token in one block: so many times the width, and the active hidden width.
 KEPT_WIDTHS, KEPT_HIDDEN = 30, 3
 
 

@@ -48,7 +48,7 @@ class UpcycleOptions(Frozen):
     revision: str | None = Field(default=None, description="A hub model's commit, tag or branch.")
 
 
-class Habits(Frozen):
+class RouterOptions(Frozen):
     """What is added to flow matching. None takes the recipe's value, and 0 turns a part off."""
 
     balance_weight: NonNegativeFloat | None = Field(default=None, description="Each group's balance loss.")
@@ -63,7 +63,7 @@ class Habits(Frozen):
     clip_norm: NonNegativeFloat | None = Field(default=None, description="The gradient's largest norm.")
 
 
-class TrainOptions(Habits):
+class TrainOptions(RouterOptions):
     push_margin: float = Field(default=0.2, ge=-1, le=1, description="The cosine below which prototypes are apart.")
     steps: Count = Field(default=1000, description="For each transformer.")
     batch_size: Count = Field(default=8, description="Clips a step, over all processes.")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from splitreel.errors import OptionError
+from splitreel.layers.moe.config import FORMAT, GroupConfig, MoEConfig
 from splitreel.models.config import TransformerConfig
-from splitreel.moe.config import FORMAT, GroupConfig, MoEConfig
 from splitreel.schema import describe
-from splitreel.training.options import Habits, Recipe, TrainOptions, UpcycleOptions
+from splitreel.training.options import Recipe, RouterOptions, TrainOptions, UpcycleOptions
 
 SEMANTIC = "semantic"  # the group that prototypes guide, and that nothing balances
 COSINE_SCALE = 10.0
@@ -105,7 +105,7 @@ def _layers(text: str | None, depth: int) -> tuple[int, ...]:
 
 
 class Weights(NamedTuple):
-    """`Habits` with every value filled in."""
+    """`RouterOptions` with every value filled in."""
 
     balance_weight: float = 0
     z_weight: float = 0
@@ -129,4 +129,4 @@ def habits(moe: MoEConfig | None, options: TrainOptions) -> Weights:
         usual = Weights(balance_weight=0.01, z_weight=0.001, router_warmup=options.steps // 20, clip_norm=0.5)
     else:
         usual = Weights(load_weight=0.01, router_noise=1)
-    return usual._replace(**options.model_dump(include=set(Habits.model_fields), exclude_none=True))
+    return usual._replace(**options.model_dump(include=set(RouterOptions.model_fields), exclude_none=True))

@@ -1,8 +1,7 @@
 """The inference model, made ready to learn: float32 weights, whole or sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.checkpoints.weights import WeightSource, tied_keys
-from splitreel.models.runtime import Runtime
-from splitreel.moe.layer import ExpertGroup, MoELayer
-from splitreel.sampling.denoise import predict
+from splitreel.checkpoints.loader import Component
+from splitreel.layers.moe.layer import ExpertGroup, MoELayer
+from splitreel.layers.runtime import Runtime
+from splitreel.models.transformer import predict
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -28,41 +27,15 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _fill(module: nn.Module, source: WeightSource) -> None:
-    for parameter, keys in tied_keys(module):
-        stored = source.view(key := next(key for key in keys if key in source))
-        if isinstance(parameter, DTensor):  # rows in torch.chunk's sizes
-            mesh = parameter.device_mesh
-            stored = stored[mesh.get_local_rank() * -(-len(stored) // mesh.size()) :][: len(local(parameter))]
-        local(parameter).detach().copy_(stored)
-        source.let_go(key)
-
-
-def load_whole(
-    source: WeightSource, build: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype, but: str = ""
-) -> Any:
-    """The tensor that has the key `but` stays in its file."""
-    with torch.device("meta"):
-        module = build().eval()
-    source.check(module)
-    for _, keys in tied_keys(module):
-        stored = source.view(next(key for key in keys if key in source))
-        stored = stored if but in keys else stored.to(device, dtype, copy=True)
-        module.load_state_dict(dict.fromkeys(keys, stored), strict=False, assign=True)
-    return module
-
-
 class Student(nn.Module):
     """A transformer as one call, which is what FSDP hooks. A teacher is one that learns nothing."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         """On the meta device, until `load`."""
         super().__init__()
-        self._source = WeightSource(checkpoint, name)
-        self._timesteps = checkpoint.scheduler.num_train_timesteps
-        with torch.device("meta"):
-            self.model = checkpoint.trainable(name).build(name)
-        self._source.check(self.model)
+        checkpoint.trainable(name)
+        self._component = Component(checkpoint, name, torch.float32)
+        self.model, self._timesteps = self._component.module.train(), checkpoint.scheduler.num_train_timesteps
         self.layers = [module for module in self.model.modules() if isinstance(module, MoELayer)]
         self.groups: dict[str, ExpertGroup] = {key: group for layer in self.layers for key, group in layer.keyed()}
 
@@ -81,17 +54,27 @@ class Student(nn.Module):
         """With a mesh, a process never holds more than its share and one block."""
         if mesh is not None:
             unsharded = {group.router.bias for group in self.groups.values()}
+            parts = self.model.config.attention_parts()
+            once_a_job = [path for part in parts if not part.every_step for path in part.holders]
             for block in self.model.blocks:
-                text: Any = block.attn2  # `prepare` uses these outside the block's call
-                unsharded.add(text.norm_k.weight)
-                for projection in (text.to_k, text.to_v):
-                    # FSDP warns of an output that is a view.
-                    projection.register_forward_hook(lambda _module, _input, output: output.clone())
-                    fully_shard(projection, mesh=mesh)
+                for module in map(block.get_submodule, once_a_job):  # `prepare` uses these outside the block's call
+                    if isinstance(module, nn.Linear):
+                        # FSDP warns of an output that is a view.
+                        module.register_forward_hook(lambda _module, _input, output: output.clone())
+                        fully_shard(module, mesh=mesh)
+                    else:
+                        unsharded.update(module.parameters())
                 fully_shard(block, mesh=mesh, ignored_params=unsharded)
             fully_shard(self, mesh=mesh, ignored_params=unsharded)
         self.to_empty(device=device)
-        _fill(self.model, self._source)
+        for key, weight in self._component.weights.items():
+            parameter = self.model.get_parameter(key)
+            if isinstance(parameter, DTensor):  # FSDP gives each process rows in torch.chunk's sizes
+                shards = parameter.device_mesh
+                weight = weight._replace(
+                    rows=slice(shards.get_local_rank() * -(-len(parameter) // shards.size()), None)
+                )
+            weight.read_into(local(parameter).detach())
         for group in self.groups.values():
             torch.arange(len(group.slots), out=group.slots)
 
@@ -102,4 +85,4 @@ class Student(nn.Module):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole, one at a time, in the dtypes that they came in. Every process must go through them all."""
         for key, tensor in self.model.state_dict().items():
-            yield key, whole(tensor).to("cpu", self._source.view(key).dtype)
+            yield key, whole(tensor).to("cpu", self._component.source.view(key).dtype)

@@ -25,12 +25,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from splitreel.card import CardFile
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.checkpoints.writing import copy_checkpoint, new_folder, refuse_existing, save_tensors, write_weights
+from splitreel.device.host_memory import host_available
+from splitreel.device.target import out_of_memory_as
 from splitreel.errors import CheckpointError, DataError, GenerationError, OptionError, SplitreelError
 from splitreel.options import EngineOptions
-from splitreel.placement.memory import host_available
-from splitreel.placement.planner import in_units
-from splitreel.placement.target import out_of_memory_as
-from splitreel.prompts import load_token_counter
 from splitreel.request import VideoRequest
 from splitreel.schema import read_json
 from splitreel.training.batches import Draw, NoiseRange, derive_seed, steps_of
@@ -43,6 +41,7 @@ from splitreel.training.progress import Progress
 from splitreel.training.recipes import SEMANTIC
 from splitreel.training.student import Student
 from splitreel.training.trainer import Trainer
+from splitreel.units import in_units
 
 log = logging.getLogger(__name__)
 
@@ -249,12 +248,12 @@ def _open(model: str, revision: str | None) -> Checkpoint:
     options = EngineOptions(model=model, revision=revision)
     checkpoint = Checkpoint.open(options)
     checkpoint.trainable("transformer")
-    checkpoint.download_weights(options)
+    checkpoint.download_weights()
     return checkpoint
 
 
 def _check_caption_lengths(clips: list[Clip], checkpoint: Checkpoint) -> None:
-    encoder, count_tokens = checkpoint.text_encoder, load_token_counter(checkpoint.tokenizer)
+    encoder, count_tokens = checkpoint.text_encoder, checkpoint.tokenizer.count
     for path, caption in clips:
         if (count := count_tokens(encoder.clean(caption))) > encoder.MAX_TOKENS:
             lengths = f"is {count} tokens long and the text encoder reads {encoder.MAX_TOKENS}"

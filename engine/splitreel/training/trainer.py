@@ -13,13 +13,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from splitreel.errors import GenerationError
-from splitreel.models.runtime import Runtime
-from splitreel.moe.tally import RoutingTally
+from splitreel.layers.routing_stats import RoutingStats
+from splitreel.layers.runtime import Runtime
 from splitreel.training.batches import Draw, NoiseRange, load_batch
-from splitreel.training.coach import Coach
 from splitreel.training.dataset import read
 from splitreel.training.options import TrainOptions
 from splitreel.training.recipes import habits
+from splitreel.training.router_losses import RouterLosses
 from splitreel.training.student import Student, local, whole
 
 WARMUP_SHARE = 0.05  # of the steps; after them the learning rate falls along a cosine
@@ -41,7 +41,7 @@ class Trainer:
         self._options, self._micro_batch, self._accelerator = options, micro_batch, accelerator
         config = student.model.config
         self.weights = habits(config.moe, options)
-        self.coach = Coach(config, student.groups, self.weights, options.push_margin, options.seed).to(
+        self.coach = RouterLosses(config, student.groups, self.weights, options.push_margin, options.seed).to(
             accelerator.device
         )
         self._learned = [parameter for parameter in student.parameters() if parameter.requires_grad]
@@ -62,9 +62,9 @@ class Trainer:
         mine = draws[self._accelerator.process_index :: self._accelerator.num_processes]
         return [mine[start : start + self._micro_batch] for start in range(0, len(mine), self._micro_batch)]
 
-    def step(self, step: int, draws: list[Draw]) -> tuple[dict[str, float], RoutingTally]:
+    def step(self, step: int, draws: list[Draw]) -> tuple[dict[str, float], RoutingStats]:
         """Gives the step's losses and routing, over all processes."""
-        accelerator, coach, tally = self._accelerator, self.coach, RoutingTally()
+        accelerator, coach, tally = self._accelerator, self.coach, RoutingStats()
         if coach.prototypes:
             coach.remember(read(draws[0].example.latents).to(accelerator.device), step, draws[0].seed)
         totals: dict[str, Any] = defaultdict(float)
@@ -91,7 +91,7 @@ class Trainer:
             group["lr"] = factor * rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        tally = RoutingTally(accelerator.reduce(tally.totals, "sum"))
+        tally = RoutingStats(accelerator.reduce(tally.totals, "sum"))
         coach.rebalance(tally)
         figures = {name: value.item() for name, value in accelerator.reduce(dict(totals), "mean").items()}
         return figures | {"gradient_norm": norm, "learning_rate": factor * self._rates[0]}, tally

@@ -8,20 +8,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from splitreel.analysis.clusters import centre_distances
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.checkpoints.weights import WeightSource
+from splitreel.checkpoints.loader import Component
 from splitreel.checkpoints.writing import copy_checkpoint, new_folder, refuse_existing, update_json, write_weights
 from splitreel.errors import OptionError
-from splitreel.models.wan import WanTransformer
-from splitreel.models.wan_config import SPARSE_CLASS, WanConfig
-from splitreel.moe.config import GroupConfig, MoEConfig
+from splitreel.layers.moe.config import GroupConfig, MoEConfig
 from splitreel.options import EngineOptions
-from splitreel.training.clusters import centre_distances
 from splitreel.training.options import Recipe, UpcycleOptions, chosen_transformers
 from splitreel.training.recipes import SEMANTIC, sparse_config
 
 NOISE = 0.01  # of a matrix's own spread: enough that experts with the same neurons part ways
-DENSE_KEYS = ("net.0.proj.weight", "net.0.proj.bias", "net.2.weight", "net.2.bias")
 Tensors = Iterator[tuple[str, Tensor]]
 
 
@@ -55,28 +52,23 @@ def upcycle(dense: str, out: Path, options: UpcycleOptions) -> list[Converted]:
         if config.moe is not None:
             raise OptionError(f"the {name} of {dense} is sparse already")
         configs[name] = config, sparse_config(config, options)
-    checkpoint.download_weights(engine_options)
+    checkpoint.download_weights()
 
+    upcycling = checkpoint.family.upcycling
+    assert upcycling is not None  # or `trainable` would have refused
     generator, results = torch.Generator().manual_seed(options.seed), []
     with new_folder(out) as folder:
         copy_checkpoint(checkpoint, folder, rewritten=configs)
         for name, (config, moe) in configs.items():
-            source = WeightSource(checkpoint, name)
-            write_weights(folder / name, _convert(source, config, moe, options.recipe, generator))
-            update_json(folder / name / "config.json", {"_class_name": SPARSE_CLASS, "moe": moe.model_dump()})
-            update_json(folder / "model_index.json", {name: ["splitreel", SPARSE_CLASS]})
-            total = _parameters(config.model_copy(update={"moe": moe}))
-            results.append(Converted(name, moe, _parameters(config), total, total - _idle_parameters(moe)))
+            component = Component(checkpoint, name, torch.float32)
+            write_weights(folder / name, _convert(component, upcycling.dense_keys, moe, options.recipe, generator))
+            update_json(folder / name / "config.json", {"_class_name": upcycling.sparse_class, "moe": moe.model_dump()})
+            update_json(folder / "model_index.json", {name: ["splitreel", upcycling.sparse_class]})
+            with torch.device("meta"):
+                sparse = checkpoint.family.build_transformer(config.model_copy(update={"moe": moe}), name)
+            before, total = (sum(map(Tensor.numel, model.parameters())) for model in (component.module, sparse))
+            results.append(Converted(name, moe, before, total, total - _idle_parameters(moe)))
     return results
-
-
-def _skeleton(config: WanConfig) -> WanTransformer:
-    with torch.device("meta"):
-        return WanTransformer(config)
-
-
-def _parameters(config: WanConfig) -> int:
-    return sum(parameter.numel() for parameter in _skeleton(config).parameters())
 
 
 def _idle_parameters(moe: MoEConfig) -> int:
@@ -85,19 +77,19 @@ def _idle_parameters(moe: MoEConfig) -> int:
 
 
 def _convert(
-    source: WeightSource, config: WanConfig, moe: MoEConfig, recipe: Recipe, generator: torch.Generator
+    component: Component, dense_keys: tuple[str, ...], moe: MoEConfig, recipe: Recipe, generator: torch.Generator
 ) -> Tensors:
-    source.check(skeleton := _skeleton(config))
+    source = component.source
     prefixes = tuple(f"blocks.{layer}.ffn." for layer in moe.layers)
-    for key in tqdm([key for key in skeleton.state_dict() if not key.startswith(prefixes)], "copying", disable=None):
+    for key in tqdm([key for key in component.weights if not key.startswith(prefixes)], "copying", disable=None):
         yield key, source.view(key).clone()
-        source.let_go(key)
+        source.release_pages(key)
     for prefix in tqdm(prefixes, "sparse layers", disable=None):
-        up, up_bias, down, down_bias = (source.view(prefix + key).float() for key in DENSE_KEYS)
-        dense, dtype = Dense(up, up_bias, down.T.contiguous(), down_bias), source.view(prefix + DENSE_KEYS[0]).dtype
+        up, up_bias, down, down_bias = (source.view(prefix + key).float() for key in dense_keys)
+        dense, dtype = Dense(up, up_bias, down.T.contiguous(), down_bias), source.view(prefix + dense_keys[0]).dtype
         yield from sparse_layer(prefix, dense, moe, recipe, dtype, generator)
-        for key in DENSE_KEYS:
-            source.let_go(prefix + key)
+        for key in dense_keys:
+            source.release_pages(prefix + key)
 
 
 def sparse_layer(

@@ -14,8 +14,8 @@ from pydantic import Field, ValidationError
 from splitreel.errors import OptionError
 from splitreel.schema import Frozen, unique_keys
 from splitreel_server import metrics
-from splitreel_server.jobs.owners import KEY_OWNER_PREFIX, Caller
 from splitreel_server.settings import API_KEY
+from splitreel_server.storage.owners import KEY_OWNER_PREFIX, Caller
 
 log = logging.getLogger(__name__)
 

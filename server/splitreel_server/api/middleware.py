@@ -11,8 +11,8 @@ from splitreel_server import metrics
 from splitreel_server.api.keys import Keys, bearer_digest
 from splitreel_server.api.sessions import Sessions
 from splitreel_server.errors import ApiError
-from splitreel_server.jobs.owners import Caller
 from splitreel_server.settings import is_loopback
+from splitreel_server.storage.owners import Caller
 
 PROBES = ("/health", "/ready")
 METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")

@@ -10,7 +10,7 @@ import time
 import sqlalchemy as sa
 
 from splitreel_server.api.keys import key_digest
-from splitreel_server.jobs.ledger import Ledger
+from splitreel_server.storage.ledger import Ledger
 
 COOKIE_SECONDS = 7 * 24 * 3600
 SESSIONS = sa.table("sessions", sa.column("token_digest"), sa.column("key_digest"), sa.column("expires_at"))

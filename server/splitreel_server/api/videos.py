@@ -12,16 +12,16 @@ from sse_starlette import EventSourceResponse
 from splitreel.errors import RequestError
 from splitreel.schema import Caseless, Frozen
 from splitreel_server.api import bodies
-from splitreel_server.api.following import changes, last_change, mp4_bytes
+from splitreel_server.api.streams import changes, last_change, mp4_bytes
 from splitreel_server.api.views import Deleted, VideoJob, VideoList, view
 from splitreel_server.errors import ApiError, ErrorBody
-from splitreel_server.jobs.folder import FILES, Variant
-from splitreel_server.jobs.integrity import DamagedFile
-from splitreel_server.jobs.owners import Caller
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import DAMAGED, ID_PATTERN, JobStatus, Record
-from splitreel_server.jobs.store import Search
 from splitreel_server.model import ServedModel
+from splitreel_server.storage.folder import FILES, Variant
+from splitreel_server.storage.integrity import DamagedFile
+from splitreel_server.storage.owners import Caller
+from splitreel_server.storage.record import DAMAGED, ID_PATTERN, JobStatus, Record
+from splitreel_server.storage.store import Search
 
 POLL_MS = 250
 HEARTBEAT_SECONDS = 10

@@ -7,9 +7,10 @@ from pydantic import BaseModel, Field
 from splitreel.card import Abilities, Limits
 from splitreel.request import ResolvedRequest, VideoSettings
 from splitreel.stats import Stats
-from splitreel_server.jobs.live import Stage, percent
+from splitreel_server.jobs.live import percent
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import Failure, JobStatus, PartialStats, Record
+from splitreel_server.metrics import JobStage
+from splitreel_server.storage.record import Failure, JobStatus, PartialStats, Record
 
 
 class VideoJob(BaseModel):
@@ -29,7 +30,7 @@ class VideoJob(BaseModel):
     size: str
     error: Failure | None
     request: ResolvedRequest | None = Field(description="Null only if the job's row is damaged.")
-    stage: Stage | None
+    stage: JobStage | None
     step: int = Field(description="Denoising steps done.")
     queue_position: int | None = Field(description="1 for the job that goes next.")
     eta_seconds: float | None

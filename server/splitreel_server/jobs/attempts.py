@@ -9,10 +9,10 @@ from typing import Any
 from splitreel.errors import GenerationError
 from splitreel.stats import Stats
 from splitreel_server.errors import ApiError
-from splitreel_server.jobs.ledger import StorageError
 from splitreel_server.jobs.live import Attempt, Job
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import Failure
+from splitreel_server.storage.ledger import StorageError
+from splitreel_server.storage.record import Failure
 from splitreel_server.tasks import errors_logged
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 import time
 
-from splitreel_server.jobs.ledger import StorageError
 from splitreel_server.jobs.queue import JobQueue
+from splitreel_server.storage.ledger import StorageError
 from splitreel_server.tasks import errors_logged
 
 EXPIRY_BATCH = 100

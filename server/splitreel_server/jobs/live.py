@@ -6,13 +6,13 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from splitreel.request import ResolvedRequest
-from splitreel_server.jobs.record import PartialStats, Record
+from splitreel_server.metrics import JobStage
+from splitreel_server.storage.record import PartialStats, Record
 
-Stage = Literal["text", "denoise", "decode", "encode"]
-PROGRESS: dict[Stage, tuple[int, int]] = {"text": (0, 0), "denoise": (0, 90), "decode": (90, 99), "encode": (99, 99)}
+PROGRESS: dict[JobStage, tuple[int, int]] = {"text": (0, 0), "denoise": (0, 90), "decode": (90, 99), "encode": (99, 99)}
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class Attempt:
     decode_estimate: float  # seconds, from the last video's rate
     earlier_seconds: dict[str, float]  # by stage, over the job's earlier attempts
     number: int = field(default_factory=itertools.count(1).__next__)
-    stage: Stage = "text"
+    stage: JobStage = "text"
     done: int = 0
     total: int = 1
     streamed_bytes: int = 0
@@ -58,7 +58,7 @@ class Attempt:
     def current(self) -> bool:
         return not self.interrupted and self.job.ending is None
 
-    def advance(self, stage: Stage, done: int, total: int) -> None:
+    def advance(self, stage: JobStage, done: int, total: int) -> None:
         now = time.monotonic()
         if stage != self.stage or self._stage_began is None:
             self._finished_stages = self._own_seconds()
@@ -94,6 +94,6 @@ class Attempt:
         return (self.total - self.done) * self._unit_seconds + (self.decode_estimate if self.stage == "denoise" else 0)
 
 
-def percent(stage: Stage, done: int, total: int) -> int:
+def percent(stage: JobStage, done: int, total: int) -> int:
     start, end = PROGRESS[stage]
     return start + (end - start) * min(done, total) // total  # Heun's scheduler saves more steps than were asked for

@@ -16,13 +16,13 @@ from splitreel.request import ResolvedRequest
 from splitreel.stats import Stats
 from splitreel_server import metrics
 from splitreel_server.errors import ApiError
-from splitreel_server.jobs.ledger import Ledger, StorageError
 from splitreel_server.jobs.live import Attempt, Job
-from splitreel_server.jobs.owners import Caller, stored_idempotency_key
-from splitreel_server.jobs.record import DAMAGED, Failure, JobStatus, Record
-from splitreel_server.jobs.store import Search
 from splitreel_server.model import ServedModel
 from splitreel_server.settings import ServeSettings
+from splitreel_server.storage.ledger import Ledger, StorageError
+from splitreel_server.storage.owners import Caller, stored_idempotency_key
+from splitreel_server.storage.record import DAMAGED, Failure, JobStatus, Record
+from splitreel_server.storage.store import Search
 from splitreel_server.tasks import errors_logged, until_done
 
 log = logging.getLogger(__name__)

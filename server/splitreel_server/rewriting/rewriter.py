@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from splitreel.card import ModelCard
 from splitreel.errors import GenerationError, OptionError
-from splitreel.prompts import is_plain_text
+from splitreel.models.prompts import is_plain_text
 from splitreel.request import VideoRequest
 from splitreel.schema import describe
 from splitreel_server.outbound import new_client, retry_after

@@ -11,10 +11,11 @@ from typing import Any
 from unittest import mock
 
 from splitreel.errors import OptionError
+from splitreel.subprocesses import Message
 from splitreel_server.settings import ServeSettings
 from splitreel_server.tasks import errors_logged
 from splitreel_server.workers.link import WorkerLost, local_worker
-from splitreel_server.workers.protocol import Message, decode
+from splitreel_server.workers.protocol import WORKER_MESSAGES
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,14 @@ def private_cluster() -> Iterator[None]:
         yield
 
 
+def _encode(message: Message) -> tuple[bytes, bytes]:
+    return message.model_dump_json().encode(), bytes(message.payload)
+
+
+def _decode(text: bytes, payload: bytes) -> Message:
+    return WORKER_MESSAGES.validate_json(text).model_copy(update={"payload": payload})
+
+
 class Relay:
     """The actor. Messages cross Ray as JSON and bytes."""
 
@@ -44,13 +53,12 @@ class Relay:
         return str(ray.get_runtime_context().get_node_id())
 
     async def send(self, text: bytes, payload: bytes) -> None:
-        self._link.send(decode(text, payload))
+        self._link.send(_decode(text, payload))
 
     async def receive(self) -> tuple[bytes, bytes] | str:
         """The worker's next message, or how it ended."""
         try:
-            text, payload = await self._link.receive_raw()
-            return text, bytes(payload)
+            return _encode(await self._link.receive())
         except WorkerLost as error:
             return str(error)
 
@@ -72,7 +80,7 @@ class RayLink:
         with errors_logged("worker link"), contextlib.suppress(WorkerLost), _lost_with_ray():
             while True:
                 message = await self._outbox.get()
-                await self._actor.send.remote(message.model_dump_json().encode(), message.payload)
+                await self._actor.send.remote(*_encode(message))
                 del message
         self._broken = True
 
@@ -83,7 +91,7 @@ class RayLink:
             raise WorkerLost(answer)
         if self._broken:
             raise WorkerLost("a message could not be sent to the worker")
-        return decode(*answer)
+        return _decode(*answer)
 
 
 @contextlib.contextmanager

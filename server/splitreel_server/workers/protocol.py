@@ -1,25 +1,17 @@
 """What the API process and a worker say to each other. They share nothing else: no disk and no database."""
 
-import struct
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import Field, TypeAdapter
 
-from splitreel.observer import Stage
 from splitreel.options import EngineOptions
 from splitreel.request import ResolvedRequest
-from splitreel.stats import Stats
-from splitreel_server.jobs.record import Failure
-
-Payload = bytes | memoryview
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(arbitrary_types_allowed=True)
-    payload: Payload = Field(default=b"", exclude=True, repr=False)
+from splitreel.stats import Stage, Stats
+from splitreel.subprocesses import Message
+from splitreel_server.storage.record import Failure
 
 
-class Start(Message):
+class StartWorker(Message):
     kind: Literal["start"] = "start"
     options: EngineOptions
     index: int
@@ -28,7 +20,7 @@ class Start(Message):
     save_every: float
 
 
-class Run(Message):
+class RunAttempt(Message):
     """The payload is the state to resume from, if there is one."""
 
     kind: Literal["run"] = "run"
@@ -75,7 +67,7 @@ class AttemptEvent(Message):
     attempt: int
 
 
-class Progress(AttemptEvent):
+class StageProgress(AttemptEvent):
     kind: Literal["progress"] = "progress"
     stage: Stage
     done: int
@@ -103,21 +95,9 @@ class End(AttemptEvent):
     worker_leaves: bool = False  # The worker must be started again, so it takes no further job.
 
 
-SIZES = struct.Struct("!IQ")  # of the JSON, and of the payload that follows it
-_ANY: TypeAdapter[Message] = TypeAdapter(
+WORKER_MESSAGES: TypeAdapter[Message] = TypeAdapter(
     Annotated[
-        Start | Run | Cancel | Stop | Ready | Heartbeat | Fatal | Progress | State | Chunk | End,
+        StartWorker | RunAttempt | Cancel | Stop | Ready | Heartbeat | Fatal | StageProgress | State | Chunk | End,
         Field(discriminator="kind"),
     ]
 )
-
-
-def encode(message: Message) -> list[Payload]:
-    text = message.model_dump_json().encode()
-    return [SIZES.pack(len(text), len(message.payload)) + text, *filter(None, [message.payload])]
-
-
-def decode(text: bytes, payload: Payload) -> Message:
-    message = _ANY.validate_json(text)
-    message.payload = payload
-    return message

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Literal
 
 from splitreel.errors import OptionError
+from splitreel.subprocesses import Message
 from splitreel_server import metrics
 from splitreel_server.jobs.attempts import Attempts
 from splitreel_server.jobs.live import Attempt
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.jobs.record import Failure
 from splitreel_server.model import ServedModel
 from splitreel_server.settings import ServeSettings
+from splitreel_server.storage.record import Failure
 from splitreel_server.tasks import errors_logged
 from splitreel_server.workers import protocol
 from splitreel_server.workers.link import Link, WorkerLost
@@ -39,7 +40,7 @@ def is_hung(heartbeat: protocol.Heartbeat, device: str, settings: ServeSettings)
 
 class Supervisor:
     def __init__(
-        self, jobs: JobQueue, model: ServedModel, start: protocol.Start, launch: Launch, tasks: asyncio.TaskGroup
+        self, jobs: JobQueue, model: ServedModel, start: protocol.StartWorker, launch: Launch, tasks: asyncio.TaskGroup
     ) -> None:
         self.jobs, self._model, self._start, self._launch, self._tasks = jobs, model, start, launch, tasks
         self._attempts = Attempts(jobs)
@@ -132,7 +133,7 @@ class Supervisor:
             if feeding is not None:
                 feeding.cancel()
 
-    async def _receive(self, link: Link) -> protocol.Message:
+    async def _receive(self, link: Link) -> Message:
         pick = max if self._devices is None else min  # loading libraries holds the interpreter's lock for long
         limit = pick(SILENCE_SECONDS, self.jobs.settings.hang_timeout)
         try:
@@ -157,14 +158,16 @@ class Supervisor:
             job, state = attempt.job, await self._attempts.load_state(attempt)
             if attempt.current and not self._stopped.is_set():
                 self._free.clear()
-                link.send(protocol.Run(job=job.record.id, attempt=attempt.number, request=job.request, payload=state))
+                link.send(
+                    protocol.RunAttempt(job=job.record.id, attempt=attempt.number, request=job.request, payload=state)
+                )
                 del state
                 await self._free.wait()
             self._attempt = None
 
     async def _apply(self, attempt: Attempt, event: protocol.AttemptEvent) -> None:
         match event:
-            case protocol.Progress():
+            case protocol.StageProgress():
                 attempt.advance(event.stage, event.done, event.total)
                 self.jobs.notify(attempt.job.record.id)
                 if event.stage == "denoise" and event.seconds is not None:

@@ -1,4 +1,4 @@
-"""A worker, apart from its transport: one thread runs the model, and another sends what it reports."""
+"""A worker: it runs the model on a thread of its own, so that it hears a cancel meanwhile, and reports its progress."""
 
 import logging
 import queue
@@ -7,24 +7,22 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from splitreel.checkpoints.locate import HubUnreachable
-from splitreel.errors import CheckpointError, RankLost, SplitreelError
-from splitreel.observer import Frames, Observer, Stage
+from splitreel.errors import CheckpointError, HubUnreachable, RankLost, SplitreelError, one_line
+from splitreel.execution.observer import Observer
+from splitreel.media import Frames
+from splitreel.media.mp4 import Mp4Stream
 from splitreel.request import VideoRequest
 from splitreel.startup import long_lived
-from splitreel.video.mp4 import Mp4Stream
-from splitreel_server.jobs.record import Failure
+from splitreel.stats import Stage
+from splitreel.subprocesses import Message, ParentProcess
+from splitreel_server.storage.record import Failure
 from splitreel_server.workers import protocol
-from splitreel_server.workers.protocol import Message
 
 if TYPE_CHECKING:
     from splitreel.engine import Engine
     from splitreel.sampling.state import ResumeState
 
 log = logging.getLogger(__name__)
-
-HEARTBEAT_SECONDS = 0.5
-Outgoing = Message | Callable[[], None]  # a message, or work for the sending thread
 
 
 class Cancelled(Exception):
@@ -34,10 +32,8 @@ class Cancelled(Exception):
 class Task(Observer):
     """One attempt at one job."""
 
-    def __init__(
-        self, run: protocol.Run, save_every: float, post: Callable[[Outgoing], None], send: Callable[[Message], None]
-    ) -> None:
-        self.run, self._save_every, self._post, self._send = run, save_every, post, send
+    def __init__(self, run: protocol.RunAttempt, save_every: float, server: ParentProcess) -> None:
+        self.run, self._save_every, self._server = run, save_every, server
         self.cancelled = False
         self.state_label = ""  # binds the saved states to this job and to the worker's weights
         self.last_beat = self._last_save = self._last_progress = time.monotonic()
@@ -47,7 +43,7 @@ class Task(Observer):
         self.stream = Mp4Stream(request.width, request.height, request.fps, self._forward)
 
     def _forward(self, data: bytes) -> None:
-        self._post(protocol.Chunk(attempt=self.run.attempt, payload=data))
+        self._server.send(protocol.Chunk(attempt=self.run.attempt, payload=data))
 
     def heartbeat(self) -> None:
         self.last_beat = time.monotonic()
@@ -58,42 +54,42 @@ class Task(Observer):
         self.heartbeat()
         seconds = self.last_beat - self._last_progress if stage == self._stage else None
         self._stage, self._last_progress = stage, self.last_beat
-        self._post(protocol.Progress(attempt=self.run.attempt, stage=stage, done=done, total=total, seconds=seconds))
+        self._server.send(
+            protocol.StageProgress(attempt=self.run.attempt, stage=stage, done=done, total=total, seconds=seconds)
+        )
 
     def resumable(self, state: "ResumeState") -> None:
         self._states[:] = [state]
         if time.monotonic() - self._last_save >= self._save_every:
             self._last_save = time.monotonic()
-            self._post(self.send_state)
+            self._server.send(self.latest_state)
 
-    def send_state(self) -> None:
-        """On the sending thread, so that no step waits for the copy, and a slow disk skips states, not queues them."""
-        if self._states:
-            state = self._states.pop()
-            payload = state.to_bytes(self.state_label)
-            self._send(protocol.State(attempt=self.run.attempt, steps=state.done, payload=payload))
+    def latest_state(self) -> protocol.State | None:
+        """Runs on the sending thread, so no step waits for the copy, and a slow disk skips states."""
+        if not self._states:
+            return None
+        state = self._states.pop()
+        return protocol.State(attempt=self.run.attempt, steps=state.done, payload=state.to_bytes(self.state_label))
 
     def frames(self, frames: Frames) -> None:
         self.stream.write(frames)
 
 
 class Worker:
-    def __init__(self, send: Callable[[Message], None], leave: Callable[[], None]) -> None:
-        self._send, self._leave = send, leave
-        self._outbox: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
+    def __init__(self, server: ParentProcess) -> None:
+        self._server = server
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._task: Task | None = None
         self._save_every = 0.0
         self._computed_at, self._cpu_seconds = time.monotonic(), time.process_time()
-        threading.Thread(target=self._send_forever, daemon=True).start()
 
     def handle(self, command: Message) -> None:
         match command:
-            case protocol.Start():
+            case protocol.StartWorker():
                 self._save_every = command.save_every
                 threading.Thread(target=self._work_forever, args=[command], daemon=True).start()
-            case protocol.Run():
-                self._task = Task(command, self._save_every, self._outbox.put, self._send)
+            case protocol.RunAttempt():
+                self._task = Task(command, self._save_every, self._server)
                 self._tasks.put(self._task)
             case protocol.Cancel() if (task := self._task) and task.run.attempt == command.attempt:
                 task.cancelled = True
@@ -103,35 +99,21 @@ class Worker:
     def stop(self) -> None:
         """Leaves with the last finished step saved, and does not wait for the one under way."""
         if task := self._task:
-            self._outbox.put(task.send_state)
-        self._outbox.put(self._leave)
+            self._server.send(task.latest_state)
+        self._server.exit_when_sent()
 
-    def _heartbeat(self) -> protocol.Heartbeat:
+    def heartbeat(self) -> protocol.Heartbeat:
         task, now = self._task, time.monotonic()
         if time.process_time() > self._cpu_seconds + 1:
             self._computed_at, self._cpu_seconds = now, time.process_time()
         stalled = now - task.last_beat if task else 0
         return protocol.Heartbeat(stalled_seconds=stalled, idle_seconds=now - self._computed_at)
 
-    def _send_forever(self) -> None:
+    def _work_forever(self, start: protocol.StartWorker) -> None:
         try:
-            while True:
-                try:
-                    item = self._outbox.get(timeout=HEARTBEAT_SECONDS)
-                except queue.Empty:
-                    item = self._heartbeat()
-                self._send(item) if isinstance(item, Message) else item()
-        except ConnectionError:
-            pass  # the API process is gone
-        except Exception:
-            log.exception("the worker cannot report")
-        self._leave()
-
-    def _work_forever(self, start: protocol.Start) -> None:
-        try:
-            engine = _load(start, lambda lost: self._outbox.put(protocol.Fatal(cause=str(lost), permanent=False)))
+            engine = _load(start, lambda lost: self._server.send(protocol.Fatal(cause=str(lost), permanent=False)))
             target, fingerprint = engine.target, engine.checkpoint.fingerprint
-            self._outbox.put(
+            self._server.send(
                 protocol.Ready(
                     fingerprint=fingerprint,
                     dtype=target.dtype_name,
@@ -141,27 +123,26 @@ class Worker:
             )
             while True:
                 end = _run(engine, self._tasks.get())
-                self._task, end.worker_leaves = None, not engine.whole
-                self._outbox.put(end)
+                self._task, end.worker_leaves = None, not engine.ranks_alive
+                self._server.send(end)
                 if end.worker_leaves:
                     raise RankLost("a job failed in the middle of a step, so its ranks must start again")
         except CheckpointError as error:
             permanent = not isinstance(error, HubUnreachable)
-            self._outbox.put(protocol.Fatal(cause=str(error), permanent=permanent, blameless=True))
+            self._server.send(protocol.Fatal(cause=str(error), permanent=permanent, blameless=True))
         except SplitreelError as error:
-            self._outbox.put(protocol.Fatal(cause=str(error), permanent=not isinstance(error, RankLost)))
+            self._server.send(protocol.Fatal(cause=str(error), permanent=not isinstance(error, RankLost)))
         except Exception as error:  # after a CUDA error, say, nothing in this process can be trusted
             log.exception("the worker failed", extra={"job": self._task and self._task.run.job})
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
-            self._outbox.put(protocol.Fatal(cause=cause, permanent=False))
+            self._server.send(protocol.Fatal(cause=one_line(error), permanent=False))
 
 
 @long_lived()
-def _load(start: protocol.Start, on_rank_lost: Callable[[RankLost], None]) -> "Engine":
+def _load(start: protocol.StartWorker, on_rank_lost: Callable[[RankLost], None]) -> "Engine":
     import torch  # on this thread, so that the worker hears a stop during the seconds that it takes
 
+    from splitreel.device.target import Target
     from splitreel.engine import Engine
-    from splitreel.placement.target import Target
 
     options = start.options
     if set(options.devices) <= {"auto", "cuda"} and start.neighbours > 1 and torch.cuda.device_count():

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from splitreel.errors import DataError
-from splitreel.training.clips import read_windows
-from splitreel.video.mp4 import ffmpeg
+from splitreel.media.clips import read_windows
+from splitreel.media.mp4 import ffmpeg
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 LUMA = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}  # red's share, and blue's

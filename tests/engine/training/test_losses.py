@@ -5,8 +5,8 @@ from math import erf, exp, log, sqrt
 import torch
 from pytest import approx
 
+from splitreel.analysis.measures import coherence, similarity
 from splitreel.training import losses
-from splitreel.training.measures import coherence, similarity
 
 T = torch.tensor
 AXES = T([[2.0, 0], [0, 3]])  # two prototypes, whose lengths must not matter

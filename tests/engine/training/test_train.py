@@ -20,15 +20,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from compare import error
 from shapes import write_clips
 from splitreel import Engine, OptionError, VideoRequest
+from splitreel.analysis.inspection import inspect
 from splitreel.errors import DataError
+from splitreel.media.mp4 import ffmpeg
 from splitreel.training import dataset, trainer
 from splitreel.training import train as training
 from splitreel.training.batches import NoiseRange
-from splitreel.training.inspection import inspect
 from splitreel.training.monitor import complaints
 from splitreel.training.options import TrainOptions
 from splitreel.training.train import Interrupted, train
-from splitreel.video.mp4 import ffmpeg
 
 SETTINGS = {"steps": 4, "batch_size": 4, "learning_rate": 1e-3, "width": 32, "height": 32, "num_frames": 5}
 SETTINGS |= {"validation_clips": 2, "save_every": 2}

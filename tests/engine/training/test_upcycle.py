@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from compare import error
 from splitreel import Engine, OptionError, VideoRequest
 from splitreel.checkpoints import writing
-from splitreel.models.wan_config import WanConfig
+from splitreel.models.wan.config import WanConfig
 from splitreel.training import upcycle as upcycling
 from splitreel.training.options import UpcycleOptions
 from splitreel.training.recipes import sparse_config

@@ -69,7 +69,7 @@ if "splitreel_server.workers.process" in sys.orig_argv:
             case "denoise", 1, "oom":
                 sys.modules["torch"].empty(2**60)
             case "denoise", 1, "ranks":
-                sys.modules["splitreel.engine"].Engine.whole = False
+                sys.modules["splitreel.engine"].Engine.ranks_alive = False
                 raise GenerationError("the job failed and took its ranks down")
 
     Task.progress = progress

@@ -1,0 +1,1 @@
+"""Measures and pictures of what a model's routers do."""

@@ -1,0 +1,1 @@
+"""Finding LoRA files, and reading them as changes to a checkpoint's tensors."""

@@ -1,0 +1,1 @@
+"""Choosing a device, and measuring the host's memory."""

@@ -1,0 +1,6 @@
+"""Reading images and clips, and writing MP4."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Frames = NDArray[np.uint8]  # [frames, height, width, 3]

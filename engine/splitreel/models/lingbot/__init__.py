@@ -1,0 +1,1 @@
+"""LingBot-Video."""

@@ -1,0 +1,1 @@
+"""Wan's VAE, which LingBot-Video uses too."""

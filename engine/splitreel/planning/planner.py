@@ -1,0 +1,185 @@
+"""What lives where: a function of a model's configuration, a budget and a request. It needs no torch."""
+
+import bisect
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.device.precision import Precision
+from splitreel.errors import RequestError
+from splitreel.planning import activations, inventory
+from splitreel.planning.activations import RankWork
+from splitreel.planning.inventory import Unit
+from splitreel.planning.parallel import ParallelMode
+from splitreel.request import ResolvedRequest
+from splitreel.units import in_units, rounded_up
+
+USABLE = 0.9  # of a budget; the rest is for the allocator's gaps and the libraries' workspaces
+DEPTHS = (2, 1)
+SHARES = 1024  # steps in which a resident share is tried
+MIN_STRIP_ROWS = 8  # latent rows
+LARGE_ENCODER_BYTES = 2**30
+
+
+class Layout(NamedTuple):
+    resident: dict[Unit, int]  # how many of each unit's items stay on the device: its first ones
+    depth: int  # of the slots for streamed units of each kind
+
+    def streamed(self, unit: Unit) -> int:
+        return unit.items - self.resident[unit]
+
+    @property
+    def streams(self) -> bool:
+        return any(map(self.streamed, self.resident))
+
+    def by_kind(self) -> dict[str, list[Unit]]:
+        kinds = defaultdict(list)
+        for unit in self.resident:
+            kinds[unit.kind].append(unit)
+        return kinds
+
+    def staging_bytes(self, units: list[Unit]) -> int:
+        return self.depth * max(map(self.streamed, units)) * units[0].item_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        resident = sum(count * unit.item_bytes for unit, count in self.resident.items())
+        return resident + sum(map(self.staging_bytes, self.by_kind().values()))
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    layout: Layout
+    strip_rows: int | None  # the VAE decodes strips of this many latent rows, or whole frames
+    fixed_bytes: int
+    activation_bytes: dict[str, int]  # by stage
+    smallest_budget: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.fixed_bytes + self.layout.device_bytes + max(self.activation_bytes.values())
+
+
+class Planner:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: str,
+        dtype: str,
+        budget: int | None,
+        parallel: ParallelMode | None = None,
+        rank: int = 0,
+    ) -> None:
+        """For one rank. With no budget, everything is resident. Only the first rank encodes text."""
+        self.checkpoint, self.budget, self.parallel, self.rank = checkpoint, budget, parallel or ParallelMode(), rank
+        self.numbers = Precision(device.startswith("cuda"), 4 if dtype == "float32" else 2)
+        size, text, configs = self.numbers.size, checkpoint.text_encoder, checkpoint.transformers
+        self.local_experts = {
+            name: self.parallel.local_experts(config.moe, rank) for name, config in configs.items() if config.moe
+        }
+        self.units = [] if rank else inventory.text_units(text, size)
+        self.fixed_bytes = checkpoint.vae.weight_bytes(size) + (0 if rank else text.width * size)
+        for name, config in configs.items():
+            self.units += inventory.transformer_units(name, config, size, self.local_experts.get(name), checkpoint.fp8)
+            self.fixed_bytes += inventory.transformer_fixed_bytes(config, size)
+        # A CPU reads a large text encoder from its file for each job. Keeping a copy would save little time.
+        self._keeps_encoder = self.numbers.cuda or text.depth * text.block_numbers() * size < LARGE_ENCODER_BYTES
+        self._kinds = Layout(dict.fromkeys(self.units, 0), 0).by_kind()
+
+    @classmethod
+    def for_ranks(
+        cls, checkpoint: Checkpoint, device: str, dtype: str, budget: int | None, parallel: ParallelMode
+    ) -> list[Self]:
+        return [cls(checkpoint, device, dtype, budget, parallel, rank) for rank in range(parallel.ranks)]
+
+    def smallest_budget(self, request: ResolvedRequest) -> int:
+        stages = self._activations(request, min(self.checkpoint.latent_shape(request)[3], MIN_STRIP_ROWS))
+        return math.ceil(
+            (self.fixed_bytes + self.layout(0, DEPTHS[-1]).device_bytes + max(stages.values()) + 1) / USABLE
+        )
+
+    def plan(self, request: ResolvedRequest) -> MemoryPlan:
+        """Activations come first, then slots to stream through, and what is left keeps weights resident."""
+        room = math.inf if self.budget is None else int(USABLE * self.budget) - self.fixed_bytes
+        least = self.layout(0, DEPTHS[-1]).device_bytes
+        height = self.checkpoint.latent_shape(request)[3]
+        for rows in range(height, min(height, MIN_STRIP_ROWS) - 1, -1):  # strips change pixels, so as tall as can be
+            stages = self._activations(request, rows)
+            if least + max(stages.values()) <= room:
+                break
+        smallest = self.smallest_budget(request)
+        room -= max(stages.values())
+        if least > room:
+            video = f"{request.num_frames} frames of {request.width}x{request.height}"
+            raise RequestError(
+                f"a memory budget of {in_units(self.budget or 0, math.floor)} cannot hold {video} with this model: "
+                f"the smallest that can is {rounded_up(smallest)} (a budget is never more than the device has free)",
+                "num_frames",
+            )
+
+        depth = next(depth for depth in DEPTHS if self.layout(0, depth).device_bytes <= room)
+        level = bisect.bisect_right(range(2 * SHARES + 1), room, key=lambda at: self.layout(at, depth).device_bytes) - 1
+        return MemoryPlan(
+            self.layout(level, depth), None if rows == height else rows, self.fixed_bytes, stages, smallest
+        )
+
+    def layout(self, level: int, depth: int) -> Layout:
+        """Up to SHARES, `level` is the resident share of what every step uses. Past it, of what a job uses once."""
+        resident = {}
+        for units in self._kinds.values():
+            share = min(level, SHARES) if units[0].every_step else max(level - SHARES, 0)
+            if units[0].component == "text_encoder" and not self._keeps_encoder:
+                share = 0
+            count, kept = len(units), share * len(units) // SHARES
+            for index, unit in enumerate(units):
+                if count - (0 if unit.experts else kept) <= depth:  # their slots would take as much
+                    resident[unit] = unit.items
+                elif unit.experts:  # the same share of each layer, so that transfers spread evenly over a step
+                    resident[unit] = share * unit.experts // SHARES
+                else:
+                    resident[unit] = (index + 1) * kept // count - index * kept // count
+        return Layout(resident, depth)
+
+    def _activations(self, request: ResolvedRequest, strip_rows: int) -> dict[str, int]:
+        checkpoint, numbers, parallel, leads = self.checkpoint, self.numbers, self.parallel, self.rank == 0
+        shape, guided = checkpoint.latent_shape(request), request.guidance_scale > 1
+        frames = 0 if numbers.cuda or not leads else 3 * request.num_frames * request.height * request.width
+        text = checkpoint.text_encoder.planned_tokens([request.prompt, request.negative_prompt])
+        share = RankWork(
+            branches=1 + (guided and not parallel.cfg_parallel),
+            team=len(parallel.sequence_ranks(self.rank, guided)),
+            expert_team=len(parallel.branch_ranks(self.rank)) if parallel.expert_parallel else 1,
+            shortcuts=checkpoint.shortcuts(request),
+            fp8=checkpoint.fp8,
+        )
+        band = math.ceil(strip_rows / parallel.ranks) + 2 if 1 < parallel.ranks <= strip_rows else strip_rows
+        return {
+            "text": checkpoint.text_encoder.activation_bytes(text, numbers.size) if leads else 0,
+            "denoise": max(
+                activations.denoise_bytes(
+                    config, shape, text, share._replace(held=self.local_experts.get(name)), numbers
+                )
+                for name, config in checkpoint.transformers.items()
+            ),
+            "decode": checkpoint.vae.decode_bytes(shape, band, numbers) + frames,
+        }
+
+
+def plan_ranks(planners: list[Planner], request: ResolvedRequest) -> list[MemoryPlan]:
+    """Each rank's plan. They decode together, so all take the shortest strips, and a refusal is the neediest one's."""
+    neediest_first = sorted(planners, key=lambda planner: -planner.smallest_budget(request))
+    plans = {planner: planner.plan(request) for planner in neediest_first}
+    strips = min(filter(None, (plan.strip_rows for plan in plans.values())), default=None)
+    return [replace(plans[planner], strip_rows=strips) for planner in planners]
+
+
+def strip_rows(height: int, most: int | None) -> list[range]:
+    """Cuts the latent rows into evenly spread strips. Each shares at least a quarter of `most` rows with the next."""
+    if most is None:
+        return [range(height)]
+    overlap = most // 4
+    count = -(-(height - overlap) // (most - overlap))
+    tops = (index * (height - most) // (count - 1) for index in range(count))
+    return [range(top, top + most) for top in tops]

@@ -1,0 +1,1 @@
+"""What a CPU needs: its features, and the routines that are faster on it."""

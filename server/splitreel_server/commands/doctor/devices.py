@@ -1,0 +1,83 @@
+"""Checks of the driver, the GPUs and their kernels."""
+
+import itertools
+import time
+from pathlib import Path
+
+import torch
+
+from splitreel.device.target import Target
+from splitreel.engine import Engine
+from splitreel.offload.transfers import pinned_bytes
+from splitreel.options import EngineOptions
+from splitreel.request import VideoRequest
+from splitreel.units import in_units
+from splitreel_kernels.attention import FLASH
+from splitreel_kernels.check import checked
+from splitreel_kernels.reference import TORCH
+from splitreel_server.commands.doctor.finding import Finding, judged
+
+SLOW_LINK = 10  # GB/s; sixteen lanes of PCIe 3 give 12
+
+
+def driver() -> Finding:
+    build = f"torch {torch.__version__}" + (f" for CUDA {torch.version.cuda}" if torch.version.cuda else " for CPUs")
+    if torch.cuda.is_available():
+        return Finding("ok", f"{build} has a working driver")
+    if not Path("/dev/nvidiactl").exists():
+        return Finding("warning", f"{build}, and no NVIDIA driver: a container needs --gpus all to see one")
+    advice = "update the driver, or install a torch for its CUDA" if torch.version.cuda else "install a CUDA build"
+    return Finding("failed", f"{build} cannot use this machine's GPUs: {advice}")
+
+
+def devices(options: EngineOptions) -> Finding:
+    target = Target.choose(options)
+    if target.device.type == "cpu":
+        return Finding(
+            "ok", f"the CPU, with {torch.get_num_threads()} threads and {torch.backends.cpu.get_cpu_capability()}"
+        )
+    cards = {index: torch.cuda.mem_get_info(index) for index in range(torch.cuda.device_count())}
+    listed = (f"cuda:{i} {torch.cuda.get_device_name(i)}, {in_units(free)} free" for i, (free, _) in cards.items())
+    return judged(
+        "; ".join(listed), all(2 * free > total for free, total in cards.values()), "another program is using one"
+    )
+
+
+def kernels(options: EngineOptions) -> Finding:
+    """Loading compares every kernel call with its twin. Several devices also connect and exchange."""
+    with Engine(
+        options.model_copy(update={"model": "demo", "revision": None, "model_card": None, "lora": ()})
+    ) as engine:
+        engine.generate(VideoRequest(prompt="a red circle", num_frames=5, num_inference_steps=5))
+    how = "the torch kernels" if engine.target.kernels is TORCH else "the Triton kernels match their twins, and"
+    return Finding("ok", f"{how} made a video on {', '.join(map(str, engine.target.devices))}")
+
+
+def attention(options: EngineOptions) -> Finding:
+    target = Target.choose(options).with_attention({128})
+    with target.current():
+        checked(target.kernels).attention(*torch.randn(3, 1, 1024, 2, 128).to(target.device, target.dtype))
+    name = target.kernels.attention_name
+    could = target.device.type == "cuda" and torch.cuda.get_device_capability(target.device)[0] in FLASH[0][3]
+    slower = could and name.startswith("SDPA") and target.kernels is not TORCH and target.dtype == torch.bfloat16
+    return judged(name, not slower, "FlashAttention 4 is faster here: pip install '.[flash]'")
+
+
+def link(options: EngineOptions) -> Finding:
+    device = Target.choose(options).device
+    if device.type == "cpu":
+        return Finding("ok", "none to measure without a GPU")
+    host, there = pinned_bytes(2**28), torch.empty(2**28, dtype=torch.uint8, device=device)
+    there.copy_(host)
+    start = time.perf_counter()
+    there.copy_(host)
+    rate = len(host) / (time.perf_counter() - start) / 1e9
+    if not all(
+        itertools.starmap(
+            torch.cuda.can_device_access_peer, itertools.combinations(range(torch.cuda.device_count()), 2)
+        )
+    ):
+        return Finding(
+            "warning", f"{rate:.0f} GB/s from the host; some GPUs have no direct path, so use --parallel guidance"
+        )
+    return judged(f"{rate:.0f} GB/s from the host", rate > SLOW_LINK, "streamed weights may stall; check the PCIe slot")
