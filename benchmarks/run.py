@@ -21,6 +21,7 @@ CPU_GROUPS = {
     "float32": "denoising:float32",
     "bfloat16": "denoising:bfloat16",
     "full-vae": "whole_video:full_vae",
+    "rehearsal": "rehearsal:rows",
     "full-size": "full_size:rows",
     "cache": "memory:billion",
     "claims": "memory:claims",

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 # `make gpu-check` installs nothing, and may run where the extra is missing.
+pytest.importorskip("imageio_ffmpeg")
 pytest.importorskip("accelerate")
 pytest.importorskip("tensorboard")
 

@@ -64,7 +64,7 @@ def shared(checkpoint, alone, tmp_path_factory):
         options = {"model": str(checkpoint(name)), "devices": devices(count), "parallel": mode, "dtype": "float32"}
         cases.append({"options": options, "request": fields})
     (folder / "cases.json").write_text(json.dumps(cases))
-    script = Path(__file__).parents[1] / "support/every_mode.py"
+    script = Path(__file__).parents[2] / "support/every_mode.py"
     processes = [subprocess.Popen([sys.executable, "-P", script, str(rank), folder]) for rank in range(COUNTS[-1])]
     try:
         assert [process.wait(400) for process in processes] == [0] * len(processes)
