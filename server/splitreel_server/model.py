@@ -27,7 +27,7 @@ class ServedModel:
         self.demo_variant = _demo_variant(checkpoint) if settings.model == "demo" else None
         own_name = settings.model if checkpoint.location.commit else checkpoint.location.folder.name
         self.names = list(dict.fromkeys([own_name, *settings.served_model_name]))
-        self.rewriter = Rewriter(settings, self.card) if settings.prompt_rewriter else None
+        self.rewriter = Rewriter(settings, checkpoint) if settings.prompt_rewriter else None
         checkpoint.tokenizer.count("")  # a broken tokenizer stops the start, not the first request
 
     def can_finish(self, record: Record) -> bool:

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic import BaseModel
+
 from splitreel.card import CardFile
 from splitreel.models.config import TextEncoderConfig, TransformerConfig
 from splitreel.models.vae.config import VaeConfig
@@ -48,6 +50,7 @@ class Family(ABC):
     vae_config: type[VaeConfig] = VaeConfig
     scheduler_config: type[SchedulerConfig] = SchedulerConfig
     lora_names: LoraNames = ()
+    prompt_schema: type[BaseModel] | None = None  # what a prompt rewriter fills in; None if prompts are plain text
     upcycling: Upcycling | None = None  # None for a family that cannot be upcycled or trained
     diffusers_pipeline: str | None = None  # the class that runs its dense models, which `doctor` compares with
 

@@ -55,7 +55,7 @@ def generate(
     if rewriting.prompt_rewriter is not None:
         from splitreel_server.rewriting.rewriter import Rewriter
 
-        request = asyncio.run(Rewriter(rewriting, checkpoint.card).rewrite(request))
+        request = asyncio.run(Rewriter(rewriting, checkpoint).rewrite(request))
         print("prompt:", request.prompt, file=sys.stderr)
     resolved = checkpoint.resolve(request)
 

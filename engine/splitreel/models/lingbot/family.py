@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from splitreel.models.family import DMD_SETTINGS, Family, ModelFacts
+from splitreel.models.lingbot.caption import Caption
 from splitreel.models.lingbot.config import PROMPTS, LingBotConfig, QwenConfig
 from splitreel.request import VideoSettings
 
@@ -15,6 +16,7 @@ BASE_ID, DISTILLED_ID = "robbyant/lingbot-video-moe-30b-a3b", "robbyant/lingbot-
 class LingBot(Family):
     pipeline_classes = ("LingBotVideoPipeline",)
     transformer_config, text_encoder_config = LingBotConfig, QwenConfig
+    prompt_schema = Caption
 
     def build_transformer(self, config: LingBotConfig, name: str) -> "nn.Module":
         from splitreel.models.lingbot.transformer import LingBotTransformer
