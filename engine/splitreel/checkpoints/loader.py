@@ -1,4 +1,4 @@
-"""The only loader: it builds a network on the meta device, checks it against its files, and fills its parameters."""
+"""Builds a network on the meta device, checks it against its files, and fills its parameters."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ FP8_MULTIPLE = 16  # of a matrix's sides, on a GPU
 
 
 class Weight(NamedTuple):
-    """One parameter of a module, and the stored tensors that make it when they are concatenated."""
+    """Describes one parameter of a module, and the stored tensors that make it when they are concatenated."""
 
     owner: nn.Module
     name: str
@@ -33,14 +33,14 @@ class Weight(NamedTuple):
 
     @property
     def usable_as_stored(self) -> bool:
-        """Whether the file holds exactly the numbers that the parameter needs."""
+        """Tells whether the file holds exactly the numbers that the parameter needs."""
         return len(self.keys) == 1 and self.source.holds_as(self.keys[0], self.template.dtype) and self.form == "plain"
 
     def allocate(self, device: torch.device) -> Tensor:
         return torch.empty_like(self.template, device=device)
 
     def pieces(self, place: Tensor) -> Iterator[tuple[Tensor, str]]:
-        """The part of `place` that each stored tensor fills, with that tensor's key."""
+        """Yields the part of `place` that each stored tensor fills, with that tensor's key."""
         return zip(place.tensor_split(len(self.keys)), self.keys, strict=True)
 
     def read_into(self, place: Tensor, read_again: bool = False) -> Tensor:
@@ -58,7 +58,7 @@ class Weight(NamedTuple):
 
 
 class Component:
-    """One network of a checkpoint. `weights` holds, by key, each parameter that is still to be loaded.
+    """Loads one network of a checkpoint. `weights` holds, by key, each parameter that is still to be loaded.
 
     A network's class may list `FLOAT32`, the parts of keys that keep that dtype, and may set `CHANNELS_LAST`.
     """

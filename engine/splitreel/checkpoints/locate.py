@@ -1,6 +1,5 @@
 """Finds a model by its name, and the files in it that are read."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -19,8 +18,11 @@ if TYPE_CHECKING:
 DEMO = Path(__file__).parents[1] / "demo"
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 PRECISION_VARIANTS = ("fp32", "fp16", "bf16")  # the most precise first
+# One file, an index of shards, or an index as older versions of diffusers named it. Each may name a variant.
+WEIGHT_FILE_ENDING = (
+    r"(?:(?:\.(\w+))?\.safetensors|\.safetensors\.index(?:\.(\w+))?\.json|\.safetensors\.(\w+)\.index\.json)"
+)
 PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
-SAMPLES, SAMPLE_BYTES = 256, 2**16
 # The files that describe a model. All are small, and those that a hub model has are downloaded together.
 CONFIG_FILE = re.compile(
     r"model_index\.json|splitreel\.json|scheduler/scheduler_config\.json|(tokenizer|processor)/[^/]+\.json"
@@ -34,17 +36,21 @@ CONVERSION = (
 
 
 class ShardIndex(BaseModel):
+    """Says which file holds each tensor of a sharded component."""
+
     weight_map: dict[str, str]
 
 
 class StoredWeights(NamedTuple):
+    """Lists the safetensors files of one component."""
+
     files: list[Path]
     variant: str | None  # such as fp16, in diffusion_pytorch_model.fp16.safetensors
 
 
 @dataclass(frozen=True)
 class Location:
-    """A model's folder. A hub model's folder holds only the files that have been fetched so far."""
+    """Says where a model's files are. A hub model's folder holds only the files that have been fetched so far."""
 
     folder: Path
     snapshot: "Snapshot | None" = None
@@ -74,11 +80,7 @@ class Location:
         stem = WEIGHT_STEMS[1] if component == "text_encoder" else WEIGHT_STEMS[0]
         stored: dict[str | None, list[str]] = {}
         for name in sorted(present):
-            # The last form is the name that older versions of diffusers gave an index.
-            forms = (
-                r"(?:\.(\w+))?\.safetensors|\.safetensors\.index(?:\.(\w+))?\.json|\.safetensors\.(\w+)\.index\.json"
-            )
-            if match := re.fullmatch(f"{stem}(?:{forms})", name):
+            if match := re.fullmatch(stem + WEIGHT_FILE_ENDING, name):
                 stored.setdefault(match[1] or match[2] or match[3], []).append(name)
         if not stored:
             raise CheckpointError(f"{folder / stem}.safetensors is missing (only safetensors weights are read)")
@@ -115,7 +117,7 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def locate(model: str, revision: str | None) -> Location:
-    """Of a hub model, only the configuration is downloaded here."""
+    """Finds the model with this name. For a hub model, this downloads only the configuration files."""
     path = DEMO if model == "demo" else Path(model).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -138,7 +140,7 @@ def locate(model: str, revision: str | None) -> Location:
 
 
 def _enclosing_model(path: Path) -> Path | None:
-    """The model that a file or folder is a part of."""
+    """Finds the model that a file or folder is a part of."""
     return next((folder for folder in path.absolute().parents[:2] if (folder / "model_index.json").is_file()), None)
 
 
@@ -167,15 +169,3 @@ def _advice_for_folder(location: Location) -> str:
             if inside := sorted(folder.glob(pattern)):
                 return f"A folder inside it has one: give --model {inside[0].parent}"
     return f"{LAYOUT}. If it holds a LoRA, give that as --lora. {CONVERSION}"
-
-
-def digest_files(files: list[Path]) -> str:
-    """Hashes up to 16 MiB of each file, evenly spread. Stored digests are compared with it, so it must not change."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb", buffering=0) as file:
-            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()

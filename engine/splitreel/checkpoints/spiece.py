@@ -30,6 +30,8 @@ END = "</s>"
 
 
 class TokenizerConfig(BaseModel):
+    """Holds the one setting of `tokenizer_config.json` that the conversion needs."""
+
     extra_ids: int = Field(default=100, ge=0, le=100_000)
 
 
@@ -52,7 +54,7 @@ def converted_tokenizer(spiece: Path) -> Path:
 
 
 def _fields(message: bytes) -> dict[int, list[Any]]:
-    """The values in a protobuf message, by field number."""
+    """Returns the values in a protobuf message, by field number."""
     fields = defaultdict(list)
     for field in UnknownFieldSet(Empty.FromString(message)):
         fields[field.field_number].append(field.data)

@@ -1,6 +1,5 @@
-"""The one source of weights: a component's mapped safetensors files and its LoRAs, read a tensor at a time."""
+"""Reads a component's weights one tensor at a time, from its mapped safetensors files and its LoRAs."""
 
-import json
 import logging
 import math
 import mmap
@@ -11,14 +10,14 @@ import weakref
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Literal
 
 import torch
 from platformdirs import user_cache_path
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.checkpoints.header import StoredTensor, read_header
 from splitreel.checkpoints.lora.changes import Change, read_lora
 from splitreel.errors import CheckpointError, GenerationError
 from splitreel_kernels.interface import FP8
@@ -32,13 +31,6 @@ QUANTIZED_AT_ONCE = 2**22  # numbers
 ALIGNMENT = 64  # bytes
 READ_AHEAD_BYTES = 2**19  # Linux cuts a larger request down to about this
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-class Entry(NamedTuple):
-    pages: mmap.mmap
-    offset: int
-    dtype: str
-    shape: list[int]
 
 
 class WatchedFile:
@@ -63,27 +55,29 @@ def _tensor_in(pages: mmap.mmap, offset: int, dtype: torch.dtype, shape: list[in
 
 
 class WeightSource:
-    """The files are mapped read-only. safetensors' own mapping is writable, which Linux refuses for a file larger
-    than memory, and gives no way to let go of pages that have been read."""
+    """Gives the tensors of one component. Its files are mapped read-only, so its results must not be written to.
+
+    safetensors' own mapping is writable, which Linux refuses for a file larger than memory, and it gives no way to
+    let go of pages that have been read.
+    """
 
     def __init__(self, checkpoint: Checkpoint, component: str) -> None:
         files = checkpoint.weight_files(component)
         self.folder = files[0].parent
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, StoredTensor] = {}
+        self._pages: dict[str, mmap.mmap] = {}  # for each key, the mapping of its file
         self._files: list[WatchedFile] = []
         for path in files:
             try:
                 self._files.append(file := WatchedFile(path))
-                with safe_open(path, framework="numpy"):  # which checks the header
-                    pages = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
-            except (SafetensorError, OSError) as error:
+                _, tensors = read_header(path)
+                self._pages |= dict.fromkeys(tensors, mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ))
+            except OSError as error:
                 raise CheckpointError(f"cannot read {path}: {error}") from error
-            data = 8 + int.from_bytes(pages[:8], "little")
-            for key, entry in json.loads(pages[8:data]).items():
-                if key != "__metadata__":
-                    self._entries[key] = Entry(pages, data + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+            self._entries |= tensors
         self._changes: dict[str, list[Change]] = defaultdict(list)
-        self._made: dict[str, Tensor] = {}  # this and the next are of the one run of rows that a rank reads
+        # These two caches need no rows in their keys, because a rank always reads the same rows of a tensor.
+        self._spilled: dict[str, Tensor] = {}
         self._scales: dict[str, Tensor] = {}
         for lora in (lora for lora in checkpoint.loras if lora.transformer == component):
             self._files.append(WatchedFile(lora.path))
@@ -101,28 +95,27 @@ class WeightSource:
                 raise CheckpointError(f"{file.path} has changed since the model was loaded: load it again")
 
     def holds_as(self, key: str, dtype: torch.dtype) -> bool:
-        """Whether the tensor can be used in place: it has this dtype, is aligned for it, and no LoRA changes it."""
+        """Tells whether the tensor can be used in place: it has this dtype, is aligned, and no LoRA changes it."""
         entry = self._entries[key]
-        return FLOAT_TYPES[entry.dtype] == dtype and entry.offset % dtype.itemsize == 0 and key not in self._changes
+        return FLOAT_TYPES[entry.dtype] == dtype and entry.start % dtype.itemsize == 0 and key not in self._changes
 
     def read_ahead(self, key: str) -> None:
         """Starts to read the tensor from the disk. Page faults alone would read it in small pieces, one at a time."""
-        pages, offset, dtype, shape = self._entries[key]
-        end = offset + math.prod(shape) * FLOAT_TYPES[dtype].itemsize
-        for start in range(offset - offset % mmap.PAGESIZE, end, READ_AHEAD_BYTES):
-            pages.madvise(mmap.MADV_WILLNEED, start, min(READ_AHEAD_BYTES, end - start))
+        _, _, first, end = self._entries[key]
+        for start in range(first - first % mmap.PAGESIZE, end, READ_AHEAD_BYTES):
+            self._pages[key].madvise(mmap.MADV_WILLNEED, start, min(READ_AHEAD_BYTES, end - start))
 
     def view(self, key: str) -> Tensor:
-        """The tensor where it lies in the file. It must not be written to."""
-        pages, offset, dtype, shape = self._entries[key]
-        return _tensor_in(pages, offset, FLOAT_TYPES[dtype], shape)
+        """Returns the tensor where it lies in the file."""
+        entry = self._entries[key]
+        return _tensor_in(self._pages[key], entry.start, FLOAT_TYPES[entry.dtype], entry.shape)
 
     def read(self, key: str, rows: slice = EVERY_ROW, form: Form = "plain") -> Tensor:
-        """Some rows, with any LoRAs added in float32; or those in FP8, or their scales. It must not be written to."""
-        if form == "scales":  # a by-product, and small enough to keep
+        """Returns these rows, with any LoRAs added in float32. `form` can ask for them in FP8, or for their scales."""
+        if form == "scales":  # quantising gives these too, and they are small enough to keep
             return self._scales[key] if key in self._scales else self._quantize(key, rows)[1]
-        if key in self._made:
-            return self._made[key]
+        if key in self._spilled:
+            return self._spilled[key]
         if form == "fp8":
             return self._quantize(key, rows)[0]
         if key not in self._changes:
@@ -144,23 +137,23 @@ class WeightSource:
         return values, scales
 
     def mapped(self, key: str, rows: slice, form: Form, dtype: torch.dtype) -> Tensor:
-        """The same, for reading at every step. What is costly is made once, into a file that dies with the process."""
+        """Is like `read`, but for use at every step. Costly results are made once, and kept in a temporary file."""
         if form == "scales" or (form == "plain" and key not in self._changes):
             return self.read(key, rows, form)
-        if key not in self._made:
-            self._made[key] = self._spill(self.read(key, rows, form).to(dtype))
-        return self._made[key]
+        if key not in self._spilled:
+            self._spilled[key] = self._spill(self.read(key, rows, form).to(dtype))
+        return self._spilled[key]
 
     @cached_property
     def _scratch(self) -> tuple[IO[bytes], mmap.mmap]:
-        """As large as it could ever need to be. Only what is written takes space."""
+        """Makes a sparse file that could hold every tensor. Only what is written takes space on the disk."""
         (folder := user_cache_path("splitreel")).mkdir(0o700, parents=True, exist_ok=True)
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         file.truncate(sum(4 * math.prod(entry.shape) + ALIGNMENT for entry in self._entries.values()))
         return file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def _spill(self, tensor: Tensor) -> Tensor:
-        start = sum(each.nbytes + -each.nbytes % ALIGNMENT for each in self._made.values())
+        start = sum(each.nbytes + -each.nbytes % ALIGNMENT for each in self._spilled.values())
         try:
             file, pages = self._scratch
             file.seek(start)
@@ -173,10 +166,10 @@ class WeightSource:
 
     def release_pages(self, key: str) -> None:
         """Takes the pages of the key's file out of this process's resident size. They are mapped again when read."""
-        self._entries[key].pages.madvise(mmap.MADV_DONTNEED)
+        self._pages[key].madvise(mmap.MADV_DONTNEED)
 
     def check(self, module: nn.Module) -> None:
-        """Refuse anything but exactly the module's tensors, and those whose key starts with one of its `UNUSED`."""
+        """Refuses anything but exactly the module's tensors, and those whose key starts with one of its `UNUSED`."""
         unused, known = getattr(module, "UNUSED", ()), set()
         for parameter, names in tied_keys(module):
             known.update(keys := [stored_key(module, name) for name in names])
@@ -200,7 +193,7 @@ class WeightSource:
 
 
 def tied_keys(module: nn.Module) -> list[tuple[nn.Parameter, list[str]]]:
-    """Each parameter with all of its names. A file may store a tied weight under any of them."""
+    """Lists each parameter with all of its names. A file may store a tied weight under any of them."""
     found: dict[int, tuple[nn.Parameter, list[str]]] = {}
     for key, parameter in module.named_parameters(remove_duplicate=False):
         found.setdefault(id(parameter), (parameter, []))[1].append(key)
@@ -208,7 +201,8 @@ def tied_keys(module: nn.Module) -> list[tuple[nn.Parameter, list[str]]]:
 
 
 def stored_key(module: nn.Module, key: str) -> str:
-    """What the checkpoint calls one of the module's tensors."""
-    endings = (pair for pair in getattr(module, "STORED_AS", ()) if key.endswith(f".{pair[0]}"))
-    ours, theirs = next(endings, ("", ""))
-    return key.removesuffix(ours) + theirs
+    """Returns the checkpoint's name for one of the module's tensors."""
+    for ours, theirs in getattr(module, "STORED_AS", ()):
+        if key.endswith(f".{ours}"):
+            return key.removesuffix(ours) + str(theirs)
+    return key

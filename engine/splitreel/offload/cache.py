@@ -1,17 +1,15 @@
 """The expert cache. A hook on each module prefetches the units that come next, and waits for the module's own."""
 
-import contextlib
 import itertools
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
 import torch
-from tqdm import tqdm
 
 from splitreel.checkpoints.loader import Component, Weight
+from splitreel.checkpoints.progress import byte_progress
 from splitreel.layers.moe.layer import ExpertGroup
 from splitreel.offload.buffers import Bank, make_bank
 from splitreel.offload.schedule import BufferSlot, Schedule
@@ -19,9 +17,6 @@ from splitreel.offload.transfers import CpuTransport, CudaTransport, Transport
 from splitreel.planning.inventory import Unit
 from splitreel.planning.planner import Layout
 from splitreel.stats import CacheUse
-from splitreel.units import in_units
-
-log = logging.getLogger(__name__)
 
 
 class ExpertCache:
@@ -58,7 +53,7 @@ class ExpertCache:
         self.layout, self._held = Layout({}, 0), {}  # so that a failure from here on is not mistaken for a layout
         for bank in self._banks.values():
             bank.release(layout)
-        with loading_progress(sum(bank.missing_bytes(layout) for bank in self._banks.values())) as loaded:
+        with byte_progress("loading", sum(bank.missing_bytes(layout) for bank in self._banks.values())) as loaded:
             for bank in self._banks.values():
                 bank.allocate(layout, loaded)
         streamed = [BufferSlot(unit, 0) for unit in layout.resident if layout.streamed(unit)]
@@ -121,20 +116,3 @@ class ExpertCache:
             unit, held[buffer] = held[buffer], None  # a copy that fails leaves the buffer holding nothing
             self._transport.wait(self._copies.pop((kind, buffer)))
             held[buffer] = unit
-
-
-@contextlib.contextmanager
-def loading_progress(total: int) -> Iterator[Callable[[int], None]]:
-    """Shows a bar on a terminal if loading takes a while, and otherwise logs each tenth of a large model."""
-    done = 0
-
-    def loaded(size: int) -> None:
-        nonlocal done
-        step = max(total // 10, 2**30)
-        if (done + size) // step > done // step and bar.disable:
-            log.info("loaded %s of %s", in_units(done + size), in_units(total))
-        done += size
-        bar.update(size)
-
-    with tqdm(desc="loading", total=total, unit="B", unit_scale=True, delay=1, disable=None) as bar:
-        yield loaded

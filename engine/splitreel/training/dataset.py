@@ -14,8 +14,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.checkpoints.fingerprint import digest_files
 from splitreel.checkpoints.loader import Component
-from splitreel.checkpoints.locate import digest_files
 from splitreel.errors import DataError
 from splitreel.files import content_digest
 from splitreel.media import Frames

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 
 from hub import serve_hub
 from splitreel import CheckpointError
+from splitreel.checkpoints import progress
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.checkpoints.hub import download
 from splitreel.checkpoints.locate import DEMO
@@ -117,7 +118,7 @@ def stall_once(hub):
 
 def test_only_what_is_used_is_fetched_once_and_then_the_hub_is_not_needed(hub, source, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "splitreel")
-    monkeypatch.setattr(download, "LOG_EVERY_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_EVERY_SECONDS", 0)
     checkpoint = open_model(hub)
     fingerprint = checkpoint.fingerprint
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
@@ -214,6 +215,13 @@ def test_a_download_that_cannot_fit_is_refused_before_it_starts(hub, monkeypatch
     with pytest.raises(CheckpointError, match=sizes):
         checkpoint.download_weights()
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path, monkeypatch):
+    (tmp_path / "a file").touch()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "a file/hub"))
+    with pytest.raises(CheckpointError, match=r"cannot write to .*a file/hub, which may be full or read-only"):
+        open_model(hub)
 
 
 @pytest.mark.long

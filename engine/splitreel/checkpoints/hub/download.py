@@ -1,22 +1,19 @@
-"""Supervises a download from the hub: its progress, stalls and retries."""
+"""Supervises a download from the hub: it notices stalls, and tries again after failures."""
 
 import json
 import logging
 import os
 import select
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 from huggingface_hub import constants
-from tqdm import tqdm
 
-from splitreel.checkpoints.hub.process import COMMAND, Failure, remove_abandoned_files
+from splitreel.checkpoints.hub.process import COMMAND, HubFailure, remove_abandoned_files
 from splitreel.errors import CheckpointError, HubUnreachable, NoSuchRevision
-from splitreel.units import in_decimal_units
 
 log = logging.getLogger(__name__)
 
@@ -24,35 +21,6 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
 # The limit doubles after a stall, because on a slow link the client reports its progress rarely.
 FIRST_STALL_SECONDS, LONGEST_STALL_SECONDS = 60.0, 240.0
 POLL_SECONDS = 0.25
-LOG_EVERY_SECONDS = 15.0
-
-
-class Progress:
-    """Shows a bar on a terminal, and otherwise writes a line to the log now and then."""
-
-    def __init__(self, name: str, total: int, count_bytes: Callable[[], int]) -> None:
-        self._name, self._total, self._count_bytes = name, total, count_bytes
-        self._done = self._logged = count_bytes()
-        self._logged_at = time.monotonic()
-        hidden = not sys.stderr.isatty() or bool(constants.HF_HUB_DISABLE_PROGRESS_BARS)
-        self._bar = tqdm(desc=name, total=total, initial=self._done, unit="B", unit_scale=True, delay=1, disable=hidden)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._bar.close()
-
-    def advanced(self) -> bool:
-        """Shows how much is on the disk now, and returns whether that has grown."""
-        before, self._done = self._done, min(self._count_bytes(), self._total)
-        self._bar.update(self._done - before)
-        seconds = time.monotonic() - self._logged_at
-        if self._bar.disable and seconds >= LOG_EVERY_SECONDS:
-            amounts = self._done, self._total, max(0, self._done - self._logged) / seconds
-            log.info("downloading %s: %s of %s, at %s/s", self._name, *map(in_decimal_units, amounts))
-            self._logged, self._logged_at = self._done, time.monotonic()
-        return self._done > before
 
 
 class Retries:
@@ -74,7 +42,7 @@ class Retries:
     def reset(self) -> None:
         self._failures = 0
 
-    def pause_or_raise(self, failure: Failure) -> None:
+    def pause_or_raise(self, failure: HubFailure) -> None:
         message = f"{self._name} could not be fetched from the hub: {failure.message}"
         if failure.kind == "no revision":
             raise NoSuchRevision(message)
@@ -91,9 +59,9 @@ class Retries:
 
 
 def run_client(
-    repository: Path, arguments: dict[str, object], retries: Retries, advanced: Callable[[], bool] = lambda: False
-) -> Failure | None:
-    """One call of `snapshot_download` with these arguments, into the cache that holds the folder `repository`."""
+    repository: Path, arguments: dict[str, Any], retries: Retries, advanced: Callable[[], bool] = lambda: False
+) -> HubFailure | None:
+    """Calls `snapshot_download` once, in a process. `advanced` tells whether more bytes have reached the disk."""
     command = [*COMMAND, str(repository), json.dumps(arguments | {"cache_dir": str(repository.parent)})]
     environment = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_OFFLINE": str(constants.HF_HUB_OFFLINE)}
     if retries.without_xet:
@@ -116,7 +84,8 @@ def run_client(
             remove_abandoned_files(repository)
 
 
-def _watch(process: subprocess.Popen[bytes], stall_seconds: float, advanced: Callable[[], bool]) -> Failure | None:
+def _watch(process: subprocess.Popen[bytes], stall_seconds: float, advanced: Callable[[], bool]) -> HubFailure | None:
+    """Waits until the process ends or stalls. It prints newlines while bytes arrive, and then any failure."""
     assert process.stdout is not None
     poller = select.poll()
     poller.register(process.stdout, select.POLLIN)
@@ -131,10 +100,10 @@ def _watch(process: subprocess.Popen[bytes], stall_seconds: float, advanced: Cal
         if advanced():
             last_progress = time.monotonic()
     else:
-        return Failure("stalled", f"nothing arrived for {stall_seconds:g} s")
+        return HubFailure("stalled", f"nothing arrived for {stall_seconds:g} s")
     advanced()
     if report:
-        return Failure(*json.loads(report))
+        return HubFailure(*json.loads(report))
     if process.wait() != 0:
-        return Failure("temporary", f"the download's process ended with status {process.returncode}")
+        return HubFailure("temporary", f"the download's process ended with status {process.returncode}")
     return None

@@ -3,7 +3,7 @@
 The client sets no timeout on a listing, and its Xet library can wait for ever in native code, where no thread can be
 interrupted. This file is run by its path and imports nothing of Splitreel, so that it starts quickly.
 
-It prints a newline whenever bytes arrive. If it fails, it prints a `Failure` as JSON and exits with status 1.
+It prints a newline whenever bytes arrive. If it fails, it prints a `HubFailure` as JSON and exits with status 1.
 """
 
 import contextlib
@@ -22,13 +22,15 @@ PARALLEL_FILES = 4
 DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
 
 
-class Failure(NamedTuple):
+class HubFailure(NamedTuple):
+    """Says why a call to the hub failed, and whether another try could succeed."""
+
     kind: Literal["temporary", "stalled", "refused", "no revision"]
     message: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        """Decides whether another try could succeed. The client often wraps the error that tells."""
+    def of(cls, error: BaseException) -> "HubFailure":
+        """Classifies an error of the client, which often wraps the error that tells the cause."""
         from huggingface_hub import constants, errors
 
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
@@ -57,7 +59,7 @@ class Failure(NamedTuple):
 
 
 def cache_lock(repository: Path, name: str) -> FileLock:
-    """A lock among those that the client keeps for this repository's folder. A group may share the cache."""
+    """Returns one of the locks that the client keeps for this repository's folder. A group may share the cache."""
     return FileLock(repository.parent / ".locks" / repository.name / f"{name}.lock", timeout=0, mode=0o664)
 
 
@@ -66,7 +68,7 @@ def partial_files(repository: Path) -> list[Path]:
 
 
 def remove_abandoned_files(repository: Path) -> None:
-    """The client never resumes a partial file. It holds the lock of one that it is still writing, and that stays."""
+    """Removes partial files, which the client never resumes. One that is being written is locked, and so stays."""
     for path in partial_files(repository):
         lock = cache_lock(repository, path.name.partition(".")[0])
         with contextlib.suppress(OSError), lock:  # the lock is held, or the cache is read-only
@@ -86,7 +88,12 @@ def _download(arguments: dict[str, Any]) -> None:
     try:
         get_cached_repo_tree(arguments["repo_id"], revision=arguments["revision"], cache_dir=arguments["cache_dir"])
     except errors.CachedRepoTreeNotFoundError:
-        auth_check(arguments["repo_id"])  # the client keeps no listing of a gated repository that we may not read
+        # The client keeps no listing of a gated repository that we may not read, nor in a cache that it cannot write.
+        try:
+            auth_check(arguments["repo_id"])
+        except errors.HfHubHTTPError as error:  # a mirror may lack this route
+            if isinstance(error, errors.GatedRepoError):
+                raise
 
 
 def _leave_with_parent(repository: str) -> None:
@@ -104,7 +111,7 @@ def main(repository: str, arguments: str | None = None) -> None:
         _download(json.loads(arguments))
     except Exception as error:  # the client lets the errors of its HTTP and Xet libraries through
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(Failure.of(error)), flush=True)
+            print(json.dumps(HubFailure.of(error)), flush=True)
         sys.exit(1)
 
 

@@ -1,4 +1,4 @@
-"""One commit of a repository on the Hugging Face hub, and its files in the hub client's cache.
+"""Finds a commit of a repository on the Hugging Face hub, and fetches its files into the hub client's cache.
 
 The cache is shared with every other program that uses the client. A repository's folder in it holds `refs/BRANCH`,
 which names a commit; `blobs/ID`, a file's content; and `snapshots/COMMIT/NAME`, a link to a blob.
@@ -9,20 +9,21 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from huggingface_hub import constants
 
 # The public get_cached_repo_tree leaves out the SHA-256 of large files, which is what names their blobs.
 from huggingface_hub._tree_cache import read_tree_cache
 
-from splitreel.checkpoints.hub.download import POLL_SECONDS, Progress, Retries, run_client
-from splitreel.checkpoints.hub.process import Failure, cache_lock, partial_files, remove_abandoned_files
+from splitreel.checkpoints.hub.download import POLL_SECONDS, Retries, run_client
+from splitreel.checkpoints.hub.process import HubFailure, cache_lock, partial_files, remove_abandoned_files
+from splitreel.checkpoints.progress import byte_progress
 from splitreel.errors import CheckpointError, NoSuchRevision
 from splitreel.units import in_decimal_units
 
@@ -35,12 +36,16 @@ LOOKUP_TRIES, DOWNLOAD_TRIES = 5, 8
 
 
 class HubFile(NamedTuple):
+    """Describes one file in a commit's listing."""
+
     size: int
     content_id: str  # Git's hash of a small file, or the SHA-256 of a large one
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Lists the files of one commit, whether or not they have been downloaded."""
+
     repo_id: str
     commit: str
     files: dict[str, HubFile]
@@ -59,7 +64,7 @@ class Snapshot:
             commit = _look_up_commit(repo_id, revision, retries)
             if cached is not None and cached.listed and cached.commit == commit:
                 return cached
-            listing_only: dict[str, object] = {"repo_id": repo_id, "revision": revision, "allow_patterns": []}
+            listing_only = {"repo_id": repo_id, "revision": revision, "allow_patterns": []}
             while failure := run_client(_repository(repo_id), listing_only, retries):
                 retries.pause_or_raise(failure)
         except CheckpointError as error:
@@ -69,7 +74,8 @@ class Snapshot:
             return cached
         snapshot = cls.cached(repo_id, revision)
         if snapshot is None:
-            raise CheckpointError(f"cannot write to {_repository(repo_id)}: set HF_HOME to a folder that is writable")
+            cache = _repository(repo_id).parent
+            raise CheckpointError(f"cannot write to {cache}, which may be full or read-only: mend that, or set HF_HOME")
         return snapshot
 
     @classmethod
@@ -96,7 +102,7 @@ class Snapshot:
         return _repository(self.repo_id) / "snapshots" / self.commit
 
     def cached_commits(self) -> list[str]:
-        """Every commit of this repository that has been used on this machine."""
+        """Lists every commit of this repository that has been used on this machine."""
         return sorted(path.name for path in self.folder.parent.glob("*") if COMMIT.fullmatch(path.name))
 
     def fetch(self, names: Iterable[str]) -> None:
@@ -106,44 +112,49 @@ class Snapshot:
         missing = self._missing(names)
         if not missing:
             return
-        total = self._size(missing)
+        total, lock = self._size(missing), cache_lock(repository, "splitreel")
+        done, bar_allowed = self._bytes_on_disk(missing), not constants.HF_HUB_DISABLE_PROGRESS_BARS
 
-        def count_bytes() -> int:
-            done = self._size(name for name in missing if (self.folder / name).exists())
-            for path in partial_files(repository):
-                with contextlib.suppress(FileNotFoundError):  # it has just been completed
-                    done += path.stat().st_size
-            return done
+        def advanced() -> bool:
+            nonlocal done
+            before, done = done, min(self._bytes_on_disk(missing), total)
+            show_progress(done - before)
+            return done > before
 
         log.info("downloading %s of %s to %s", in_decimal_units(total), self.repo_id, repository.parent)
-        lock = cache_lock(repository, "splitreel")
-        with Progress(self.repo_id, total, count_bytes) as progress:
+        with byte_progress(f"downloading {self.repo_id}", total, done, bar_allowed) as show_progress:
             try:
-                _acquire(lock, progress)
-                self._download(missing, progress)
+                while not lock.is_locked:
+                    try:
+                        lock.acquire(timeout=POLL_SECONDS)
+                    except Timeout:
+                        advanced()  # this shows the progress of the process that holds the lock
+                self._download(missing, advanced)
             except OSError as error:
                 raise CheckpointError(f"cannot download {self.repo_id} to {repository.parent}: {error}") from error
             finally:
                 lock.release()
 
-    def _download(self, names: list[str], progress: Progress) -> None:
+    def _bytes_on_disk(self, names: list[str]) -> int:
+        done = self._size(name for name in names if (self.folder / name).exists())
+        for path in partial_files(_repository(self.repo_id)):
+            with contextlib.suppress(FileNotFoundError):  # it has just been completed
+                done += path.stat().st_size
+        return done
+
+    def _download(self, names: list[str], advanced: Callable[[], bool]) -> None:
         repository, retries = _repository(self.repo_id), Retries(self.repo_id, DOWNLOAD_TRIES)
         remove_abandoned_files(repository)  # the process that held the lock may have been killed
         missing = self._missing(names)
         while missing:
             self._check_room(missing)
-            patterns = [escape(name) for name in missing]
-            arguments: dict[str, object] = {
-                "repo_id": self.repo_id,
-                "revision": self.commit,
-                "allow_patterns": patterns,
-            }
-            failure = run_client(repository, arguments, retries, progress.advanced)
+            wanted = {"repo_id": self.repo_id, "revision": self.commit, "allow_patterns": list(map(escape, missing))}
+            failure = run_client(repository, wanted, retries, advanced)
             before, missing = missing, self._missing(missing)
             if len(missing) < len(before):
                 retries.reset()
             if missing:
-                retries.pause_or_raise(failure or Failure("temporary", f"{missing[0]} did not arrive"))
+                retries.pause_or_raise(failure or HubFailure("temporary", f"{missing[0]} did not arrive"))
 
     def _check_room(self, names: list[str]) -> None:
         cache = _repository(self.repo_id).parent
@@ -156,7 +167,7 @@ class Snapshot:
             )
 
     def _missing(self, names: Iterable[str]) -> list[str]:
-        """Links each file that is unchanged from another commit, for which the client would need the hub."""
+        """Lists the files to download. One that another commit has too is linked here, which needs no hub."""
         missing = []
         for name in names:
             if name.startswith("/") or ".." in name.split("/"):
@@ -186,18 +197,9 @@ def _look_up_commit(repo_id: str, revision: str, retries: Retries) -> str | None
         try:
             return HfApi().model_info(repo_id, revision=revision, timeout=REQUEST_TIMEOUT_SECONDS).sha
         except Exception as error:  # the client lets its HTTP library's own errors through
-            retries.pause_or_raise(Failure.of(error))
+            retries.pause_or_raise(HubFailure.of(error))
 
 
 def _blob_name(path: Path, commit: str) -> str:
     """A cache without links does not record a file's id, so the commit stands in for it."""
     return path.readlink().name if path.is_symlink() else f"{commit}-{path.name}"
-
-
-def _acquire(lock: FileLock, progress: Progress) -> None:
-    """Shows the progress of the process that holds the lock, until that process lets go of it."""
-    while not lock.is_locked:
-        try:
-            lock.acquire(timeout=POLL_SECONDS)
-        except Timeout:
-            progress.advanced()
