@@ -16,14 +16,16 @@ from compare import read_mp4
 from server import until
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PATTERNS = ("*.md", "docs/*.md", "engine/splitreel/demo/*.md", "tests/fixtures/**/*.md")
+PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 BLOCKS = [
     (page.name, language, code)
     for page in sorted(PAGES)
     for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
 SERVE = [block for block in BLOCKS if block[2].startswith("make serve")]
-SAYS = {  # of some commands, what their output must show
+# The output of a block that contains one of these keys must match its pattern.
+EXPECTED_OUTPUT = {
     "splitreel upcycle": r"parameters in total, [\d,]+ active.*needs training",
     "splitreel train": r"transformer needs about.*wrote ",
     "splitreel routing": r"2 +spatial( +-?[01]\.\d\d){7}",
@@ -36,7 +38,7 @@ SAYS = {  # of some commands, what their output must show
 
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    """The README's `make serve`, with this interpreter's packages and a free port."""
+    """Runs the README's `make serve` with this interpreter's packages, on a free port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     settings = {"SPLITREEL_PORT": str(port), "SPLITREEL_DATA_DIR": str(tmp_path_factory.mktemp("data"))}
@@ -69,17 +71,35 @@ def test_a_block_runs(address, tmp_path, page, language, code):
         command, cwd=tmp_path, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     assert result.returncode == 0, result.stdout
-    assert all(re.search(said, result.stdout, re.S) for part, said in SAYS.items() if part in code), result.stdout
+    for command_part, pattern in EXPECTED_OUTPUT.items():
+        if command_part in code:
+            assert re.search(pattern, result.stdout, re.S), result.stdout
     for name in re.findall(r"\w+\.mp4", code):
         assert read_mp4((tmp_path / name).read_bytes()).shape[1:] == (64, 64, 3)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def page_id(page):
+    return str(page.relative_to(ROOT))
+
+
+def anchors(page):
+    """Returns the anchor that GitHub makes for each of the page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_every_link_leads_to_a_file_and_a_heading(page):
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
+    for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
+        target, _, anchor = link.partition("#")
         path = page.parent / target if target else page
-        assert path.exists(), target
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
-            anchor
-        )
+        assert path.exists(), link
+        if anchor:
+            assert anchor in anchors(path), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_every_source_path_in_the_text_exists(page):
+    folders = "engine/splitreel|server/splitreel_server|kernels/splitreel_kernels|tests|benchmarks"
+    paths = re.findall(rf"[` ]((?:{folders})/[\w./-]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
