@@ -76,7 +76,7 @@ def _digest_model(model: Configuration) -> str:
         parts += [location.snapshot.files[location.name_of(path)].content_id for path in (tokenizer, *weights)]
     else:
         small = sum(map(location.size, weights)) <= HASHED_WHOLE_BYTES
-        parts += [content_digest(tokenizer), *map(content_digest if small else _digest_tensors, weights)]
+        parts += [content_digest(tokenizer), *map(content_digest if small else digest_tensors, weights)]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
@@ -86,7 +86,7 @@ def _digest_config(path: Path) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
-def _digest_tensors(path: Path) -> str:
+def digest_tensors(path: Path) -> str:
     """Hashes a safetensors file's header and samples of every tensor, so that retraining any one of them shows."""
     header, tensors = read_header(path)
     digest = hashlib.sha256(header)
