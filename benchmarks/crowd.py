@@ -33,7 +33,7 @@ STATE_BYTES, STEP_SECONDS, SAVE_SECONDS, BEAT_SECONDS = 77_000_000, 15, 30, 0.5
 
 def simulate(address, count, saves):
     state, numbers = memoryview(bytes(STATE_BYTES)), itertools.count()
-    ready = protocol.Ready(
+    ready = protocol.WorkerReady(
         fingerprint=Checkpoint.open(EngineOptions()).fingerprint, dtype="float32", devices=["cpu"], budget=2**40
     )
 
@@ -44,18 +44,18 @@ def simulate(address, count, saves):
         with selectors.DefaultSelector() as selector:
             selector.register(connection, selectors.EVENT_READ)
             while not selector.select(BEAT_SECONDS):
-                channel.write(protocol.Heartbeat(stalled_seconds=0))
+                channel.write(protocol.WorkerHeartbeat(stalled_seconds=0))
         attempt, began = channel.read().attempt, time.monotonic()
         first = round(next(numbers) / count * SAVE_SECONDS / BEAT_SECONDS)  # the workers' saves are spread evenly
         for beat in itertools.count(first + 1):
             time.sleep(max(0, began + (beat - first) * BEAT_SECONDS - time.monotonic()))
-            channel.write(protocol.Heartbeat(stalled_seconds=0))
+            channel.write(protocol.WorkerHeartbeat(stalled_seconds=0))
             step = int(beat * BEAT_SECONDS / STEP_SECONDS)
             if beat * BEAT_SECONDS % STEP_SECONDS == 0:
                 progress = {"stage": "denoise", "done": step, "total": 40, "seconds": STEP_SECONDS}
                 channel.write(protocol.StageProgress(attempt=attempt, **progress))
             if beat * BEAT_SECONDS % SAVE_SECONDS == 0:
-                channel.write(protocol.State(attempt=attempt, steps=step, payload=state))
+                channel.write(protocol.SavedState(attempt=attempt, steps=step, payload=state))
                 with saves.get_lock():
                     saves.value += 1
 

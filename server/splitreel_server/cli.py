@@ -176,9 +176,9 @@ def doctor(
     checked = EngineOptions(**asked)
     folder = data_dir or os.environ.get("SPLITREEL_DATA_DIR") or ServeSettings.model_fields["data_dir"].default
 
-    from splitreel_server.commands.doctor.report import examine
+    from splitreel_server.commands.doctor.report import run_checks
 
-    raise typer.Exit(0 if examine(checked, Path(folder).expanduser(), with_model="model" in asked) else 1)
+    raise typer.Exit(0 if run_checks(checked, Path(folder).expanduser(), with_model="model" in asked) else 1)
 
 
 def fail(message: str, status: int = 2) -> NoReturn:

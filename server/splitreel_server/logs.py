@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 
 
-class Formatter(logging.Formatter):
+class LogFormatter(logging.Formatter):
     def __init__(self, plain: bool) -> None:
         super().__init__()
         self.plain = plain
@@ -23,7 +23,7 @@ class Formatter(logging.Formatter):
 
 def configure() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(Formatter(plain=sys.stderr.isatty()))
+    handler.setFormatter(LogFormatter(plain=sys.stderr.isatty()))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     for name in ("splitreel", "splitreel_server"):

@@ -13,7 +13,7 @@ from splitreel.options import EngineOptions
 from splitreel.schema import Caseless, Frozen
 
 Port = Annotated[int, Field(ge=0, le=65535)]
-KINDS = (("auto",), ("cpu",), ("cuda",))  # --devices that name a kind, for any number of workers
+DEVICE_KINDS = (("auto",), ("cpu",), ("cuda",))  # --devices that name a kind, for any number of workers
 API_KEY = re.compile(r"[!-~]+")  # what a header can carry
 
 
@@ -99,9 +99,9 @@ class ServeSettings(RewriterSettings, EngineOptions):
             raise ValueError(f"--host {self.host!a} can be reached from other machines, so it needs --api-key")
         if self.ray is None and self.ranks > 1:
             raise ValueError("--ranks is for Ray: on one machine, list the --devices")
-        if self.ray is not None and self.devices not in KINDS:
+        if self.ray is not None and self.devices not in DEVICE_KINDS:
             raise ValueError("Ray picks the devices: give --ranks, and for --devices only cuda or cpu")
-        if len(self.devices) % self.workers and self.devices not in KINDS:
+        if len(self.devices) % self.workers and self.devices not in DEVICE_KINDS:
             raise ValueError(f"workers take equal shares: {len(self.devices)} --devices for {self.workers} --workers")
         if self.webhook_url is not None and not self.webhook_key:
             raise ValueError("--webhook-url needs --webhook-secret")
@@ -121,7 +121,7 @@ class ServeSettings(RewriterSettings, EngineOptions):
             raise ValueError("--webhook-secret must be base64 after whsec_") from error
 
     def worker_devices(self, index: int) -> tuple[str, ...]:
-        if self.devices in KINDS:
+        if self.devices in DEVICE_KINDS:
             return self.devices * self.ranks
         ranks = len(self.devices) // self.workers
         return self.devices[index * ranks : (index + 1) * ranks]

@@ -22,7 +22,7 @@ def errors_logged(task: str, job_id: str | None = None) -> Iterator[None]:
         log.exception("the %s task failed", task, extra={"job": job_id})
 
 
-async def until_done(task: str, work: Callable[[], Awaitable[None]], job_id: str | None = None) -> None:
+async def retry_until_done(task: str, work: Callable[[], Awaitable[None]], job_id: str | None = None) -> None:
     """Runs `work` again after each error, until it returns."""
     while True:
         with errors_logged(task, job_id):

@@ -8,7 +8,7 @@ import pytest
 from server import PROMPT, QUICK, Server, until
 from splitreel_server.api.sessions import COOKIE_SECONDS, Sessions
 from splitreel_server.storage.folder import DataFolder
-from splitreel_server.storage.ledger import Ledger
+from splitreel_server.storage.storage import Storage
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_a_cookie_stands_for_its_key_until_that_is_rotated(guarded):
 
 
 def test_a_cookie_expires(tmp_path, monkeypatch):
-    sessions = Sessions(Ledger(DataFolder(tmp_path, 0)))
+    sessions = Sessions(Storage(DataFolder(tmp_path, 0)))
     token, later = asyncio.run(sessions.open("digest")), time.time() + COOKIE_SECONDS + 1
     assert sessions.digest_of_key(token) == "digest"
     monkeypatch.setattr(time, "time", lambda: later)

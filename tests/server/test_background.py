@@ -6,9 +6,9 @@ import pytest
 
 from data_folders import FAULTS, sql
 from server import PROMPT, QUICK, Server, until
+from splitreel_server.jobs.supervisor import is_hung
 from splitreel_server.settings import ServeSettings
-from splitreel_server.workers.protocol import Heartbeat
-from splitreel_server.workers.supervisor import is_hung
+from splitreel_server.workers.protocol import WorkerHeartbeat
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_a_chore_that_fails_runs_again(server):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", ["read state", "write state", "append", "publish", "tidy", "finish", "metrics", "take", "send"]
+    "name", ["read state", "write state", "append", "publish", "clean up", "finish", "metrics", "take", "send"]
 )
 def test_an_error_around_a_job_does_not_cost_it_or_the_next_one(server, name):
     has_struck = plant(server, name)
@@ -75,5 +75,5 @@ def test_a_job_that_takes_its_ranks_down_costs_the_next_job_no_try(server):
     [({}, "cpu", 1, False), ({}, "cpu", 301, True), ({}, "cuda:0", 1, True), ({"hang_timeout": 300}, "cpu", 1, True)],
 )
 def test_by_default_a_cpu_that_still_computes_is_not_hung(options, device, idle_seconds, hung):
-    heartbeat = Heartbeat(stalled_seconds=301, idle_seconds=idle_seconds)
+    heartbeat = WorkerHeartbeat(stalled_seconds=301, idle_seconds=idle_seconds)
     assert is_hung(heartbeat, device, ServeSettings(**options)) == hung

@@ -15,8 +15,8 @@ from starlette.requests import Request
 
 from splitreel import RequestError
 from splitreel_server.api.bodies import FORM, JSON, MULTIPART, CreateVideo, read_body
-from splitreel_server.errors import ApiError
-from splitreel_server.model import ServedModel
+from splitreel_server.api.errors import ApiError
+from splitreel_server.jobs.model import ServedModel
 from splitreel_server.settings import ServeSettings
 from synthetic import DENSE_DEMO
 

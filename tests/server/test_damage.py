@@ -13,11 +13,11 @@ from data_folders import OLD_FOLDER, contents, sql
 from server import LONG_DECODE, PROMPT, QUICK
 from splitreel import OptionError
 from splitreel.sampling.state import ResumeState
+from splitreel_server.storage.errors import DamagedFile
 from splitreel_server.storage.folder import FILES, DataFolder
-from splitreel_server.storage.integrity import DamagedFile
-from splitreel_server.storage.ledger import Ledger
+from splitreel_server.storage.job_store import JobFilter
 from splitreel_server.storage.rows import COLUMNS, ESSENTIAL_COLUMNS
-from splitreel_server.storage.store import Search
+from splitreel_server.storage.storage import Storage
 
 DAMAGE = {
     "missing": lambda data: None,
@@ -41,14 +41,14 @@ def damaged(path, how):
 @contextlib.contextmanager
 def opened(data):
     with contextlib.closing(DataFolder(data, 0)) as folder:
-        ledger = Ledger(folder)
-        with contextlib.closing(ledger.database):
-            ledger.begin_changes()
-            yield ledger
+        storage = Storage(folder)
+        with contextlib.closing(storage.database):
+            storage.begin_writing()
+            yield storage
 
 
-def every_job(ledger):
-    return asyncio.run(ledger.store.page(Search(newest_first=False), None, 100, []))
+def every_job(storage):
+    return asyncio.run(storage.records.page(JobFilter(newest_first=False), None, 100, []))
 
 
 @pytest.fixture
@@ -81,13 +81,13 @@ def test_a_damaged_file_is_an_error_and_not_a_download(demo, variant):
 
 @pytest.mark.parametrize("variant", FILES)
 def test_a_file_of_the_last_release_is_checked_by_decoding_and_then_gets_a_checksum(data, variant):
-    with opened(data) as ledger:
-        job_id = every_job(ledger)[0].id
+    with opened(data) as storage:
+        job_id = every_job(storage)[0].id
 
         def check():
-            return asyncio.run(ledger.checked_content(ledger.store.get(job_id), variant))
+            return asyncio.run(storage.checked_content(storage.records.get(job_id), variant))
 
-        path = ledger.folder.content(job_id, variant)
+        path = storage.folder.content(job_id, variant)
         for how in DAMAGE.keys() - ({"zeros"} if path.suffix == ".jpg" else set()):  # Zeros are valid in a JPEG.
             with damaged(path, how), pytest.raises(DamagedFile):
                 check()
@@ -115,12 +115,12 @@ def test_a_job_whose_stream_is_damaged_decodes_again(demo):
 
 @pytest.mark.parametrize("value", ["CAST(x'ff' AS TEXT)", "x'00ff'", "'[{'", "9e999"])
 def test_a_bad_value_in_any_column_affects_only_its_job(data, value, caplog):
-    with opened(data) as ledger:
-        first, *others = every_job(ledger)
+    with opened(data) as storage:
+        first, *others = every_job(storage)
         for column in set(COLUMNS) - {"id"}:
             ((stored,),) = sql(data, f"SELECT {column} FROM jobs WHERE id = ?", first.id)
             sql(data, f"UPDATE jobs SET {column} = {value} WHERE id = ?", first.id)
-            record, *rest = every_job(ledger)
+            record, *rest = every_job(storage)
             assert rest == others and (record.id, record.owner) == (first.id, "default"), column
             if column in ESSENTIAL_COLUMNS - {"fingerprint"}:  # A demo job does not depend on its fingerprint.
                 assert (record.error.code, record.prompt) == ("damaged", ""), column
@@ -131,8 +131,8 @@ def test_a_bad_value_in_any_column_affects_only_its_job(data, value, caplog):
 
 
 def test_a_changed_byte_in_the_database_file_affects_only_its_job_which_can_be_deleted(data):
-    with opened(data) as ledger:
-        jobs = every_job(ledger)
+    with opened(data) as storage:
+        jobs = every_job(storage)
     (victim,) = [job for job in jobs if job.prompt == "a red fox"]
     others, path = [job for job in jobs if job != victim], data / "jobs.sqlite3"
     whole, draw = path.read_bytes(), random.Random(0)
@@ -140,14 +140,14 @@ def test_a_changed_byte_in_the_database_file_affects_only_its_job_which_can_be_d
     end = whole.index(b"a red fox", whole.index(b"a red fox", start) + 1)
     for index in [*range(start - 24, start, 2), start + 20, *draw.sample(range(start, end), 12)]:
         path.write_bytes(whole[:index] + bytes([whole[index] ^ draw.choice([1, 0x80])]) + whole[index + 1 :])
-        with opened(data) as ledger:
-            assert [job for job in every_job(ledger) if job.id != victim.id] == others, index - start
-            assert ledger.store.get(victim.id).request in (None, victim.request)
+        with opened(data) as storage:
+            assert [job for job in every_job(storage) if job.id != victim.id] == others, index - start
+            assert storage.records.get(victim.id).request in (None, victim.request)
             assert {job.id for job in others if job.finished_at is None} <= {
-                job.id for job in ledger.store.unfinished()
+                job.id for job in storage.records.unfinished()
             }
-            asyncio.run(ledger.erase([victim.id]))
-            assert every_job(ledger) == others and b"a red fox" not in path.read_bytes(), index - start
+            asyncio.run(storage.erase([victim.id]))
+            assert every_job(storage) == others and b"a red fox" not in path.read_bytes(), index - start
 
 
 def test_a_damaged_row_is_listed_as_failed_and_can_be_deleted(demo):

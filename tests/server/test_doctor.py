@@ -8,7 +8,7 @@ from splitreel_server.commands.doctor import model, report
 
 
 def findings(capsys, tmp_path, **options):
-    passed = report.examine(EngineOptions(**options), tmp_path / "new/data", with_model="model" in options)
+    passed = report.run_checks(EngineOptions(**options), tmp_path / "new/data", with_model="model" in options)
     return passed, {line[8:23].strip(): (line[:8].strip(), line[23:]) for line in capsys.readouterr().out.splitlines()}
 
 

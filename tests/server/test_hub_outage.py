@@ -1,6 +1,7 @@
 """What a worker reports when it cannot get its model."""
 
 import queue
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,13 +15,9 @@ def test_a_worker_that_loses_the_hub_may_be_started_again(monkeypatch, error, pe
     def load(*arguments):
         raise error("the cause")
 
-    def send(message):
-        if isinstance(message, protocol.Fatal):
-            sent.put(message)
-            raise ConnectionError  # which ends the worker's sending thread
-
     monkeypatch.setattr(worker, "_load", load)
     sent = queue.SimpleQueue()
-    worker.Worker(send, leave=lambda: None).handle(protocol.Start(options=EngineOptions(), index=0, save_every=1))
+    start = protocol.StartWorker(options=EngineOptions(), index=0, save_every=1)
+    worker.Worker(SimpleNamespace(send=sent.put)).handle(start)
     fatal = sent.get(timeout=60)
     assert (fatal.cause, fatal.permanent) == ("the cause", permanent)

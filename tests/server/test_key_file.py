@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from splitreel import OptionError
-from splitreel_server.api.keys import Keys, key_digest, parse_key_file
+from splitreel_server.api.keys import ApiKeys, key_digest, parse_key_file
 from splitreel_server.storage.owners import Caller
 
 TEXT = "# Schlüssel\nk-1 owner=acme weight=2   # für das Studio\n\n\tk#2\tAdmin=True\t#x\nk3==\n"
@@ -58,7 +58,7 @@ def test_a_key_with_two_meanings_has_neither():
 def test_the_log_gives_each_owner_and_says_that_quotas_are_not_enforced(tmp_path, caplog):
     (path := tmp_path / "keys").write_text("abc\nk-1 owner=acme weight=2 max_queued=50 daily_seconds=3600\n")
     with caplog.at_level(logging.INFO, "splitreel_server"):
-        keys = Keys((), path)
+        keys = ApiKeys((), path)
         asyncio.run(keys.reload())
     assert caplog.messages == [
         f"{path}, line 1: owner key-ba7816bf8f01cfea",  # the start of SHA-256's published digest of "abc"
@@ -70,7 +70,7 @@ def test_the_log_gives_each_owner_and_says_that_quotas_are_not_enforced(tmp_path
 
 def test_a_file_that_goes_away_takes_only_its_own_keys_with_it(tmp_path):
     (path := tmp_path / "keys").write_text("filed\n")
-    keys = Keys(("given",), path)
+    keys = ApiKeys(("given",), path)
     path.unlink()
     asyncio.run(keys.reload())
     assert list(keys.callers) == [key_digest("given")]
@@ -79,4 +79,4 @@ def test_a_file_that_goes_away_takes_only_its_own_keys_with_it(tmp_path):
     assert key_digest("filed") in keys.callers
     path.write_text("# no key\n")
     with pytest.raises(OptionError, match="holds no key"):
-        Keys((), path)
+        ApiKeys((), path)

@@ -14,8 +14,8 @@ import pytest
 from standardwebhooks import Webhook
 
 from server import LONG_DENOISE, QUICK, Server, until
+from splitreel_server.jobs.outbound import retry_after
 from splitreel_server.jobs.webhooks import retry_pause
-from splitreel_server.outbound import retry_after
 
 SECRET = "whsec_" + base64.b64encode(b"k" * 32).decode()
 ODD_REPLIES = [

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from splitreel_server.workers.cluster import private_cluster
+from splitreel_server.workers.private_ray import private_cluster
 
 with private_cluster():
     from ray.cluster_utils import Cluster

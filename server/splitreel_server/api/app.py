@@ -1,66 +1,44 @@
 """The application: the video routes, the routes about the server itself, and errors in one form."""
 
-import logging
-import math
 import time
 from collections.abc import Callable
-from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
-from sqlalchemy.exc import DBAPIError
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 import splitreel
-from splitreel.errors import RequestError
 from splitreel_server import metrics
-from splitreel_server.api.keys import Keys, bearer_digest
-from splitreel_server.api.middleware import METHODS, Guard, Measure
+from splitreel_server.api.errors import ApiError, add_error_handlers
+from splitreel_server.api.keys import ApiKeys, bearer_digest
+from splitreel_server.api.middleware import METHODS, AccessGuard, ResponseMetrics
 from splitreel_server.api.sessions import COOKIE_SECONDS, Sessions
 from splitreel_server.api.videos import ERRORS, video_routes
 from splitreel_server.api.views import ModelEntry, ModelList, Status
-from splitreel_server.errors import ApiError
+from splitreel_server.jobs.model import ServedModel
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.model import ServedModel
-from splitreel_server.rewriting.rewriter import RewriterError
-
-log = logging.getLogger(__name__)
 
 WEB = Path(__file__).parents[1] / "web"
 PAGE_POLICY = "default-src 'self'; media-src 'self' blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 EXPOSED_HEADERS = ["openai-poll-after-ms", "retry-after", "x-should-retry", "x-video-id"]
 
 
-def create_app(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_worker: Callable[[], bool]) -> FastAPI:
+def create_app(jobs: JobQueue, model: ServedModel, keys: ApiKeys | None, has_worker: Callable[[], bool]) -> FastAPI:
     app: FastAPI = FastAPIOffline(title="Splitreel", version=splitreel.__version__, redoc_url=None)
-    sessions = Sessions(jobs.ledger)
+    sessions = Sessions(jobs.storage)
     app.include_router(video_routes(jobs, model))
     app.include_router(_server_routes(jobs, model, keys, has_worker))
     app.include_router(_session_routes(keys, sessions))
     app.mount("/static", StaticFiles(directory=WEB))
-    for kind in (
-        ApiError,
-        RequestError,
-        RewriterError,
-        RequestValidationError,
-        HTTPException,
-        ClientDisconnect,
-        DBAPIError,
-        Exception,
-    ):
-        app.add_exception_handler(kind, _answer_error)
+    add_error_handlers(app)
 
     origins = jobs.settings.cors_origins
-    app.add_middleware(Guard, keys=keys, sessions=sessions, origins=origins)
+    app.add_middleware(AccessGuard, keys=keys, sessions=sessions, origins=origins)
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -69,38 +47,13 @@ def create_app(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_worker
             allow_headers=["*"],
             expose_headers=EXPOSED_HEADERS,
         )
-    app.add_middleware(Measure)
+    app.add_middleware(ResponseMetrics)
     return app
 
 
-async def _answer_error(request: Request, error: Any) -> Response:
-    match error:
-        case ApiError():
-            return error.response()
-        case RequestError():
-            return ApiError(400, "invalid_request", str(error), param=error.param).response()
-        case RewriterError():
-            retry_after = None if error.pause is None else max(1, math.ceil(error.pause))
-            return ApiError(502, error.code, str(error), param="prompt", retry_after=retry_after).response()
-        case RequestValidationError():
-            name, message = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
-            if error.errors()[0]["type"] == "extra_forbidden":
-                name, message = ascii(name)[1:-1][:80], "unknown parameter"
-            return ApiError(400, "invalid_request", f"{name}: {message}", param=name).response()
-        case HTTPException():
-            response = ApiError(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail).response()
-            response.headers.update(error.headers or {})
-            return response
-        case ClientDisconnect():
-            return Response(status_code=499)
-        case DBAPIError():
-            message = f"the job database cannot be read: {error.orig}"
-            log.error("%s", message)
-            return ApiError(500, "storage_error", message).response()
-    return ApiError(500, "internal_error", "the server failed, and its log has the cause").response()
-
-
-def _server_routes(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_worker: Callable[[], bool]) -> APIRouter:
+def _server_routes(
+    jobs: JobQueue, model: ServedModel, keys: ApiKeys | None, has_worker: Callable[[], bool]
+) -> APIRouter:
     router, started = APIRouter(tags=["server"], responses=ERRORS), int(time.time())
 
     def entry(name: str) -> ModelEntry:
@@ -131,7 +84,7 @@ def _server_routes(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_wo
     def unready() -> ApiError | None:
         if jobs.closed or not has_worker():
             return ApiError(503, "not_ready", "no worker has the model loaded", retry_after=1)
-        if not jobs.ledger.folder.has_room():
+        if not jobs.storage.folder.has_room():
             return ApiError(503, "disk_full", "the data folder's disk is nearly full", retry_after=30)
         if keys is not None and not keys.callers:
             return ApiError(503, "no_keys", "the key file holds no key that can be used", retry_after=1)
@@ -157,7 +110,7 @@ def _server_routes(jobs: JobQueue, model: ServedModel, keys: Keys | None, has_wo
     return router
 
 
-def _session_routes(keys: Keys | None, sessions: Sessions) -> APIRouter:
+def _session_routes(keys: ApiKeys | None, sessions: Sessions) -> APIRouter:
     router, name = APIRouter(tags=["server"], responses=ERRORS), sessions.cookie_name
 
     async def close_session(request: Request) -> None:

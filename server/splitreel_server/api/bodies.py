@@ -11,9 +11,9 @@ from starlette.requests import Request
 from splitreel.errors import RequestError
 from splitreel.request import NUMERIC, VideoRequest
 from splitreel.schema import describe, unique_keys
+from splitreel_server.api.errors import ApiError
 from splitreel_server.api.forms import read_multipart, read_urlencoded
-from splitreel_server.errors import ApiError
-from splitreel_server.model import ServedModel
+from splitreel_server.jobs.model import ServedModel
 
 MAX_BODY_BYTES = 2**20
 COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")

@@ -14,7 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from splitreel_server.errors import ApiError
+from splitreel_server.api.errors import ApiError
 
 DRAIN_SECONDS = 2  # for responses to end when the server stops
 HEADER_SECONDS = 10

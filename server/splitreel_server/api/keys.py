@@ -87,7 +87,7 @@ def parse_key_file(data: bytes) -> tuple[dict[int, tuple[str, KeyFields]], dict[
     return good, bad
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, given: tuple[str, ...], file: Path | None) -> None:
         self._given = {digest: KeyFields().caller(digest) for digest in map(key_digest, given)}
         for number, caller in enumerate(self._given.values(), 1):

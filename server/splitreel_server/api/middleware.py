@@ -8,9 +8,9 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from splitreel_server import metrics
-from splitreel_server.api.keys import Keys, bearer_digest
+from splitreel_server.api.errors import ApiError
+from splitreel_server.api.keys import ApiKeys, bearer_digest
 from splitreel_server.api.sessions import Sessions
-from splitreel_server.errors import ApiError
 from splitreel_server.settings import is_loopback
 from splitreel_server.storage.owners import Caller
 
@@ -18,10 +18,10 @@ PROBES = ("/health", "/ready")
 METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
 
 
-class Guard:
+class AccessGuard:
     """Refuses a request, or puts its sender in `request.state.caller`."""
 
-    def __init__(self, app: ASGIApp, keys: Keys | None, sessions: Sessions, origins: tuple[str, ...]) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys | None, sessions: Sessions, origins: tuple[str, ...]) -> None:
         self._app, self._keys, self._sessions, self._origins = app, keys, sessions, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,12 +37,12 @@ class Guard:
             return None
         if self._is_foreign(request):
             return ApiError(403, "wrong_origin", "pages of this origin are refused: --cors-origins does not name it")
-        request.state.caller = self._caller(request)
+        request.state.caller = self._caller_of(request)
         if request.state.caller is None:
             return ApiError(401, "invalid_api_key", "send a valid key in the header Authorization: Bearer KEY")
         return None
 
-    def _caller(self, request: HTTPConnection) -> Caller | None:
+    def _caller_of(self, request: HTTPConnection) -> Caller | None:
         if self._keys is None:
             return Caller()
         digest = bearer_digest(request.headers.get("authorization", ""))
@@ -62,7 +62,7 @@ class Guard:
         return not followed_a_link
 
 
-class Measure:
+class ResponseMetrics:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

@@ -9,10 +9,10 @@ from typing import IO
 
 from splitreel.errors import GenerationError
 from splitreel.media.mp4 import copy_as_fragments
-from splitreel_server.errors import ApiError
-from splitreel_server.jobs.live import Attempt
+from splitreel_server.jobs.job import Attempt
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.storage.record import Record
+from splitreel_server.storage.errors import DamagedFile, StorageError
+from splitreel_server.storage.record import JobRecord
 
 READ_BYTES = 2**16
 
@@ -21,7 +21,7 @@ class StreamAborted(Exception):
     """Raised through the server on purpose: only a broken connection tells a client that its video is not whole."""
 
 
-async def changes(jobs: JobQueue, record: Record) -> AsyncIterator[Record]:
+async def changes(jobs: JobQueue, record: JobRecord) -> AsyncIterator[JobRecord]:
     """The job now and after each change, until it ends or the server stops."""
     job = jobs.active.get(record.id)
     while not jobs.closed:
@@ -34,15 +34,15 @@ async def changes(jobs: JobQueue, record: Record) -> AsyncIterator[Record]:
         await changed.wait()
 
 
-async def last_change(jobs: JobQueue, record: Record) -> Record:
+async def last_change(jobs: JobQueue, record: JobRecord) -> JobRecord:
     async for latest in changes(jobs, record):
         record = latest
     return record
 
 
-async def mp4_bytes(jobs: JobQueue, accepted: Record) -> AsyncIterator[bytes]:
+async def mp4_bytes(jobs: JobQueue, accepted: JobRecord) -> AsyncIterator[bytes]:
     """One attempt's fragments from their start. It ends cleanly only once the job is complete."""
-    folder, job = jobs.ledger.folder, jobs.active.get(accepted.id)
+    folder, job = jobs.storage.folder, jobs.active.get(accepted.id)
     file: IO[bytes] | None = None
     followed: Attempt | None = None
     sent = hashlib.sha256()
@@ -54,11 +54,11 @@ async def mp4_bytes(jobs: JobQueue, accepted: Record) -> AsyncIterator[bytes]:
                     break
                 if file is None and record.completed:
                     file = files.enter_context(tempfile.TemporaryFile())
-                    video = await jobs.ledger.checked_content(record, "video")
+                    video = await jobs.storage.checked_content(record, "video")
                     await asyncio.to_thread(copy_as_fragments, video, file)
                     file.seek(0)
-                elif file is None and attempt is not None and attempt.current and attempt.streamed_bytes:
-                    file, followed = files.enter_context(folder.stream(record.id, attempt.number).open("rb")), attempt
+                elif file is None and attempt is not None and attempt.is_current and attempt.streamed_bytes:
+                    file, followed = files.enter_context(folder.open_stream(record.id, attempt.number)), attempt
                 while file is not None and (data := await asyncio.to_thread(file.read, READ_BYTES)):
                     sent.update(data)
                     yield data
@@ -66,6 +66,11 @@ async def mp4_bytes(jobs: JobQueue, accepted: Record) -> AsyncIterator[bytes]:
                     if followed is None or sent.digest() == followed.stream_hash.digest():
                         return
                     break  # The stream's file was damaged or replaced while this client read it.
-    except (FileNotFoundError, GenerationError, ApiError) as error:  # The job's files are gone or damaged.
+    except (
+        FileNotFoundError,
+        GenerationError,
+        StorageError,
+        DamagedFile,
+    ) as error:  # The job's files are gone or damaged.
         raise StreamAborted from error
     raise StreamAborted

@@ -12,16 +12,16 @@ from sse_starlette import EventSourceResponse
 from splitreel.errors import RequestError
 from splitreel.schema import Caseless, Frozen
 from splitreel_server.api import bodies
+from splitreel_server.api.errors import ApiError, ErrorBody
 from splitreel_server.api.streams import changes, last_change, mp4_bytes
 from splitreel_server.api.views import Deleted, VideoJob, VideoList, view
-from splitreel_server.errors import ApiError, ErrorBody
+from splitreel_server.jobs.model import ServedModel
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.model import ServedModel
+from splitreel_server.storage.errors import DamagedFile
 from splitreel_server.storage.folder import FILES, Variant
-from splitreel_server.storage.integrity import DamagedFile
+from splitreel_server.storage.job_store import JobFilter
 from splitreel_server.storage.owners import Caller
-from splitreel_server.storage.record import DAMAGED, ID_PATTERN, JobStatus, Record
-from splitreel_server.storage.store import Search
+from splitreel_server.storage.record import DAMAGED, ID_PATTERN, JobRecord, JobStatus
 
 POLL_MS = 250
 HEARTBEAT_SECONDS = 10
@@ -46,12 +46,12 @@ class ListQuery(Frozen):
     q: str = Field("", max_length=500, description="Words that must all occur in the prompt, in any case and order.")
 
 
-def _caller(request: Request) -> Caller:
+def _caller_of(request: Request) -> Caller:
     caller: Caller = request.state.caller
     return caller
 
 
-def _answers(*media_types: str, schema: dict[str, Any] = BYTES) -> dict[str, Any]:
+def _documented_response(*media_types: str, schema: dict[str, Any] = BYTES) -> dict[str, Any]:
     content = {kind: {"schema": schema} for kind in media_types}
     return {"response_class": Response, "responses": {200: {"content": content}}}
 
@@ -60,7 +60,11 @@ def _json(body: BaseModel) -> Response:
     return Response(body.model_dump_json(), headers={"openai-poll-after-ms": str(POLL_MS)}, media_type=bodies.JSON)
 
 
-def _not_there(record: Record) -> ApiError:
+def _not_found() -> ApiError:
+    return ApiError(404, "not_found", "there is no video with this id", param="video_id")
+
+
+def _no_video_error(record: JobRecord) -> ApiError:
     if record.error == DAMAGED:
         return ApiError(500, DAMAGED.code, DAMAGED.message)
     if record.error is not None:
@@ -76,14 +80,17 @@ async def _disconnected(request: Request) -> None:
 def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
     router = APIRouter(prefix="/v1/videos", tags=["videos"], responses=ERRORS)
 
-    async def visible_job(request: Request, video_id: str) -> Record:
+    async def visible_job(request: Request, video_id: str) -> JobRecord:
         """Every route that names a job gets it from here, so none can show another owner's."""
-        return jobs.get(video_id, _caller(request))
+        record = jobs.latest(video_id)
+        if record is None or not _caller_of(request).may_see(record.owner):
+            raise _not_found()
+        return record
 
     named_job = Depends(visible_job)
 
-    async def submit(request: Request, key: str | None) -> Record:
-        body, caller = await bodies.read_body(request), _caller(request)
+    async def submit(request: Request, key: str | None) -> JobRecord:
+        body, caller = await bodies.read_body(request), _caller_of(request)
         # This comes before the checks, which may have changed since the first request.
         if record := jobs.replay(caller, key, body.digest):
             return record
@@ -103,16 +110,17 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
             metadata=body.metadata,
         )
 
-    async def checked_file(record: Record, variant: Variant) -> Path:
+    async def checked_file(record: JobRecord, variant: Variant) -> Path:
         if not record.completed:
-            raise _not_there(record)
+            raise _no_video_error(record)
         try:
-            return await jobs.ledger.checked_content(record, variant)
+            return await jobs.storage.checked_content(record, variant)
         except DamagedFile:
-            jobs.get(record.id, Caller(record.owner))  # A job that has just been deleted gets 404.
+            if jobs.latest(record.id) is None:  # The job has just been deleted.
+                raise _not_found() from None
             raise
 
-    async def download(record: Record, variant: Variant) -> Response:
+    async def download(record: JobRecord, variant: Variant) -> Response:
         path, name = await checked_file(record, variant), f"{record.id}_{FILES[variant]}"
         return FileResponse(path, headers={"X-Video-Id": record.id}, filename=name, content_disposition_type="inline")
 
@@ -121,7 +129,7 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
         """Answers once the job is on disk."""
         return _json(view(jobs, await submit(request, idempotency_key)))
 
-    @router.post("/sync", openapi_extra=bodies.OPENAPI, **_answers("video/mp4"))
+    @router.post("/sync", openapi_extra=bodies.OPENAPI, **_documented_response("video/mp4"))
     async def create_and_wait(request: Request, idempotency_key: IdempotencyKey = None) -> Response:
         """Answers with the MP4. A client that leaves cancels the job, unless it gave an idempotency key."""
         record = await submit(request, idempotency_key)
@@ -142,7 +150,7 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
         return await download(record, "video")
 
     @router.get("/{video_id}", response_model=VideoJob)
-    async def retrieve(record: Annotated[Record, named_job]) -> Response:
+    async def retrieve(record: Annotated[JobRecord, named_job]) -> Response:
         return _json(view(jobs, record))
 
     @router.get("", response_model=VideoList)
@@ -151,8 +159,8 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
         for name in request.query_params:
             if len(set(request.query_params.getlist(name))) > 1:
                 raise RequestError(f"{name} is given twice, with different values", name)
-        caller, limit = _caller(request), query.limit
-        search = Search(
+        caller, limit = _caller_of(request), query.limit
+        search = JobFilter(
             owners=None if caller.admin else caller.owners,
             status=query.status or None,
             model=query.model or None,
@@ -165,22 +173,22 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
         return _json(VideoList(data=page, has_more=len(records) > limit, first_id=first, last_id=last))
 
     @router.delete("/{video_id}")
-    async def delete(record: Annotated[Record, named_job]) -> Deleted:
+    async def delete(record: Annotated[JobRecord, named_job]) -> Deleted:
         """Stops the job, and removes its record and files."""
         await jobs.delete(record)
         return Deleted(id=record.id)
 
     @router.post("/{video_id}/cancel")
-    async def cancel(record: Annotated[Record, named_job]) -> VideoJob:
+    async def cancel(record: Annotated[JobRecord, named_job]) -> VideoJob:
         """Stops the job and keeps its record. A job that has already ended is returned as it is."""
         return view(jobs, await jobs.cancel(record))
 
-    @router.get("/{video_id}/content", **_answers("video/mp4", "image/jpeg"))
-    async def content(record: Annotated[Record, named_job], variant: Caseless[Variant] = "video") -> Response:
+    @router.get("/{video_id}/content", **_documented_response("video/mp4", "image/jpeg"))
+    async def content(record: Annotated[JobRecord, named_job], variant: Caseless[Variant] = "video") -> Response:
         return await download(record, variant)
 
-    @router.get("/{video_id}/stream", **_answers("video/mp4"))
-    async def stream(request: Request, record: Annotated[Record, named_job]) -> Response:
+    @router.get("/{video_id}/stream", **_documented_response("video/mp4"))
+    async def stream(request: Request, record: Annotated[JobRecord, named_job]) -> Response:
         """Fragmented MP4, sent while it is decoded. If the job fails or restarts, the connection is broken."""
         if request.scope["http_version"] == "1.0":
             message = "HTTP/1.0 cannot tell a broken stream from a whole one: use HTTP/1.1, in any proxy too"
@@ -190,8 +198,8 @@ def video_routes(jobs: JobQueue, model: ServedModel) -> APIRouter:
         headers = {"X-Accel-Buffering": "no", "Cache-Control": "no-store"}
         return StreamingResponse(mp4_bytes(jobs, record), headers=headers, media_type="video/mp4")
 
-    @router.get("/{video_id}/events", **_answers("text/event-stream", schema=EVENT))
-    async def events(record: Annotated[Record, named_job]) -> Response:
+    @router.get("/{video_id}/events", **_documented_response("text/event-stream", schema=EVENT))
+    async def events(record: Annotated[JobRecord, named_job]) -> Response:
         """Server-sent events, each the whole job, until it ends."""
         updates = changes(jobs, record)
         return EventSourceResponse(

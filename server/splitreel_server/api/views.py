@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 from splitreel.card import Abilities, Limits
 from splitreel.request import ResolvedRequest, VideoSettings
 from splitreel.stats import Stats
-from splitreel_server.jobs.live import percent
+from splitreel_server.jobs.job import percent
 from splitreel_server.jobs.queue import JobQueue
 from splitreel_server.metrics import JobStage
-from splitreel_server.storage.record import Failure, JobStatus, PartialStats, Record
+from splitreel_server.storage.record import JobFailure, JobRecord, JobStatus, PartialStats
 
 
 class VideoJob(BaseModel):
@@ -28,7 +28,7 @@ class VideoJob(BaseModel):
     prompt: str
     seconds: str = Field(description="From the first frame to the last.")
     size: str
-    error: Failure | None
+    error: JobFailure | None
     request: ResolvedRequest | None = Field(description="Null only if the job's row is damaged.")
     stage: JobStage | None
     step: int = Field(description="Denoising steps done.")
@@ -70,7 +70,7 @@ class Status(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-def view(jobs: JobQueue, record: Record) -> VideoJob:
+def view(jobs: JobQueue, record: JobRecord) -> VideoJob:
     job = jobs.active.get(record.id)
     record, attempt = (job.record, job.attempt) if job else (record, None)
     request, ended, ttl = record.request, record.finished_at, jobs.settings.ttl

@@ -53,9 +53,9 @@ def generate(
             raise InterruptedError  # only a trial: what is at the path stays
 
     if rewriting.prompt_rewriter is not None:
-        from splitreel_server.rewriting.rewriter import Rewriter
+        from splitreel_server.jobs.rewriter import PromptRewriter
 
-        request = asyncio.run(Rewriter(rewriting, checkpoint).rewrite(request))
+        request = asyncio.run(PromptRewriter(rewriting, checkpoint).rewrite(request))
         print("prompt:", request.prompt, file=sys.stderr)
     resolved = checkpoint.resolve(request)
 

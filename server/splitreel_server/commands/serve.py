@@ -20,19 +20,20 @@ from splitreel.errors import OptionError, SplitreelError
 from splitreel_server import logs, metrics
 from splitreel_server.api.app import create_app
 from splitreel_server.api.connections import HttpServer
-from splitreel_server.api.keys import Keys
+from splitreel_server.api.keys import ApiKeys
 from splitreel_server.api.streams import StreamAborted
 from splitreel_server.jobs import housekeeping, webhooks
+from splitreel_server.jobs.model import ServedModel
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.model import ServedModel
+from splitreel_server.jobs.supervisor import Supervisor, WorkerState
 from splitreel_server.settings import ServeSettings
+from splitreel_server.storage.errors import StorageError
 from splitreel_server.storage.folder import DataFolder
-from splitreel_server.storage.ledger import Ledger, StorageError
+from splitreel_server.storage.storage import Storage
 from splitreel_server.tasks import repeat
-from splitreel_server.workers.cluster import Cluster, connect
+from splitreel_server.workers.cluster import RayCluster, connect
 from splitreel_server.workers.link import local_worker
 from splitreel_server.workers.protocol import StartWorker
-from splitreel_server.workers.supervisor import Supervisor, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +48,21 @@ def serve(settings: ServeSettings) -> None:
     )
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client that follows a job holds a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    keys = Keys(settings.api_key, settings.api_key_file) if settings.needs_key else None
+    keys = ApiKeys(settings.api_key, settings.api_key_file) if settings.needs_key else None
     model = ServedModel(settings)
-    ledger = Ledger(DataFolder(settings.data_dir, settings.min_free))
+    storage = Storage(DataFolder(settings.data_dir, settings.min_free))
     log.info("%s", model.card.summary())
     try:
         with contextlib.nullcontext() if settings.ray is None else connect(settings) as cluster:
-            asyncio.run(_run(settings, model, ledger, keys, cluster))
+            asyncio.run(_run(settings, model, storage, keys, cluster))
     except* (SplitreelError, StorageError) as failures:
         raise OptionError(str(failures.exceptions[0])) from failures
     finally:
-        ledger.database.close()
-        ledger.folder.close()
+        storage.database.close()
+        storage.folder.close()
 
 
-def _starts(settings: ServeSettings, model: ServedModel, cluster: Cluster | None) -> Iterator[StartWorker]:
+def _start_messages(settings: ServeSettings, model: ServedModel, cluster: RayCluster | None) -> Iterator[StartWorker]:
     share = host_available() // settings.workers // len(model.options.devices)
     for index in range(settings.workers):
         devices = settings.worker_devices(index) if cluster is None else (cluster.device,) * settings.ranks
@@ -71,24 +72,26 @@ def _starts(settings: ServeSettings, model: ServedModel, cluster: Cluster | None
 
 
 async def _run(
-    settings: ServeSettings, model: ServedModel, ledger: Ledger, keys: Keys | None, cluster: Cluster | None
+    settings: ServeSettings, model: ServedModel, storage: Storage, keys: ApiKeys | None, cluster: RayCluster | None
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     listener = _listen(settings.host, settings.port)  # first, so that a server that cannot start fails no job
     metrics_listener = None if settings.metrics_port is None else _listen(settings.host, settings.metrics_port)
-    jobs = JobQueue(ledger, settings, model)
+    jobs = JobQueue(storage, settings, model)
     await jobs.adopt(None if settings.dtype == "auto" else settings.dtype)
-    if not ledger.database.upgrading:  # An upgrade waits for a worker, which may yet refuse the model.
-        ledger.begin_changes()
+    if not storage.database.upgrading:  # An upgrade waits for a worker, which may yet refuse the model.
+        storage.begin_writing()
 
     async with asyncio.TaskGroup() as tasks:
         launch = local_worker if cluster is None else cluster.worker
-        supervisors = [Supervisor(jobs, model, start, launch, tasks) for start in _starts(settings, model, cluster)]
+        supervisors = [
+            Supervisor(jobs, model, start, launch, tasks) for start in _start_messages(settings, model, cluster)
+        ]
         for supervisor in supervisors:
             supervisor.peers = supervisors
-        _watch(jobs, supervisors)
+        _register_gauges(jobs, supervisors)
         app = create_app(jobs, model, keys, lambda: any(each.state in ("idle", "busy") for each in supervisors))
         http, exporter = HttpServer(app), HttpServer(make_asgi_app())
         tasks.create_task(http.serve([listener]))
@@ -101,7 +104,7 @@ async def _run(
             chores.append(tasks.create_task(repeat("key file", keys.reload, pause_seconds=0.5)))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("serving %s at http://%s:%d", model.names[0], host, listener.getsockname()[1])
-        log.info("%d unfinished jobs in %s", len(jobs.active), ledger.folder.root)
+        log.info("%d unfinished jobs in %s", len(jobs.active), storage.folder.root)
 
         await stop.wait()
         log.info("stopping: unfinished jobs resume at the next start")
@@ -123,12 +126,12 @@ async def _do_chores(jobs: JobQueue) -> None:
     settings = jobs.settings
     chores: dict[str, Callable[[], Awaitable[None]]] = {
         "reserve": partial(housekeeping.keep_reserve, jobs),
-        "progress": partial(housekeeping.save_work, jobs),
+        "progress": partial(housekeeping.save_stats, jobs),
         "expiry": partial(housekeeping.expire_jobs, jobs),
     }
     if settings.webhook_url is not None:
         chores["webhooks"] = partial(webhooks.deliver_forever, jobs, str(settings.webhook_url), settings.webhook_key)
-    await jobs.ledger.changing.wait()
+    await jobs.storage.writable.wait()
     await asyncio.gather(*(repeat(name, chore, pause_seconds=1) for name, chore in chores.items()))
 
 
@@ -142,7 +145,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _watch(jobs: JobQueue, supervisors: list[Supervisor]) -> None:
+def _register_gauges(jobs: JobQueue, supervisors: list[Supervisor]) -> None:
     """Gauges that are read at each scrape, from another thread."""
 
     def oldest_queued() -> float:
@@ -155,6 +158,6 @@ def _watch(jobs: JobQueue, supervisors: list[Supervisor]) -> None:
     metrics.jobs.labels("queued").set_function(lambda: len(jobs.waiting))
     metrics.jobs.labels("in_progress").set_function(lambda: sum(bool(j.attempt) for j in list(jobs.active.values())))
     metrics.oldest_queued.set_function(oldest_queued)
-    metrics.data_free.set_function(jobs.ledger.folder.free_bytes)
+    metrics.data_free.set_function(jobs.storage.folder.free_bytes)
     for state in get_args(WorkerState):
         metrics.workers.labels(state).set_function(partial(count, state))

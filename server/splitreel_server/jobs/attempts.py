@@ -8,22 +8,21 @@ from typing import Any
 
 from splitreel.errors import GenerationError
 from splitreel.stats import Stats
-from splitreel_server.errors import ApiError
-from splitreel_server.jobs.live import Attempt, Job
+from splitreel_server.jobs.job import Attempt, Job
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.storage.ledger import StorageError
-from splitreel_server.storage.record import Failure
+from splitreel_server.storage.errors import DamagedFile, StorageError
+from splitreel_server.storage.record import JobFailure
 from splitreel_server.tasks import errors_logged
 
 log = logging.getLogger(__name__)
 
 MAX_TRIES = 3
-INTERNAL_ERROR = Failure(code="internal_error", message="the server failed, and its log has the cause")
+INTERNAL_ERROR = JobFailure(code="internal_error", message="the server failed, and its log has the cause")
 
 
-class Attempts:
+class AttemptRecorder:
     def __init__(self, jobs: JobQueue) -> None:
-        self._jobs, self._ledger, self._folder = jobs, jobs.ledger, jobs.ledger.folder
+        self._jobs, self._storage, self._folder = jobs, jobs.storage, jobs.storage.folder
 
     @contextlib.asynccontextmanager
     async def _using_files(self, attempt: Attempt) -> AsyncIterator[None]:
@@ -31,40 +30,40 @@ class Attempts:
         job, failure = attempt.job, INTERNAL_ERROR
         with errors_logged("job files", job.record.id):
             try:
-                async with job.files:
+                async with job.files_lock:
                     yield
                 return
             except GenerationError as error:  # ffmpeg cannot use these frames, and would fail on them again
-                self._jobs.end(job, Failure(code=error.code, message=str(error)))
+                self._jobs.end(job, JobFailure(code=error.code, message=str(error)))
                 return
-            except ApiError as error:
-                failure = Failure(code=error.code, message=str(error))
+            except (StorageError, DamagedFile) as error:
+                failure = JobFailure(code=error.code, message=str(error))
                 log.error("%s", error, extra={"job": job.record.id})
-        attempt.abandon(attempt.number)
+        attempt.send_cancel(attempt.number)
         await self.interrupt(attempt, failure)
 
     async def load_state(self, attempt: Attempt) -> bytes:
         job_id = attempt.job.record.id
         async with self._using_files(attempt):
             try:
-                return await self._ledger.io(self._folder.read_state, job_id)
+                return await self._storage.io(self._folder.read_state, job_id)
             except StorageError as error:
                 log.warning("starts again, since its saved state cannot be read: %s", error, extra={"job": job_id})
-                if attempt.current:
-                    await self._ledger.tidy(job_id, "nothing")
+                if attempt.is_current:
+                    await self._storage.clean_up(job_id, "nothing")
         return b""
 
     async def save_state(self, attempt: Attempt, steps: int, data: bytes | memoryview) -> None:
         async with self._using_files(attempt):
-            if attempt.current:
-                await self._ledger.io(self._folder.write_state, attempt.job.record.id, data)
-                attempt.got_further = True
-                await self._remember(attempt.job, saved_steps=steps, tries=0, stats=attempt.stats)
+            if attempt.is_current:
+                await self._storage.io(self._folder.write_state, attempt.job.record.id, data)
+                attempt.made_progress = True
+                await self._save_progress(attempt.job, saved_steps=steps, tries=0, stats=attempt.stats)
 
     async def append(self, attempt: Attempt, data: bytes | memoryview) -> None:
         async with self._using_files(attempt):
-            if attempt.current:
-                await self._ledger.io(self._folder.append, attempt.job.record.id, attempt.number, data)
+            if attempt.is_current:
+                await self._storage.io(self._folder.append, attempt.job.record.id, attempt.number, data)
                 attempt.stream_hash.update(data)
                 attempt.streamed_bytes += len(data)
                 self._jobs.notify(attempt.job.record.id)
@@ -73,36 +72,36 @@ class Attempts:
         """Runs while the worker is already on its next job."""
         job, began = attempt.job, time.perf_counter()
         async with self._using_files(attempt):
-            if attempt.current:
+            if attempt.is_current:
                 self._jobs.decode_rate = stats["seconds"]["decode"] / job.pixels
                 attempt.advance("encode", 0, 1)
                 self._jobs.notify(job.record.id)
                 stream = attempt.number, job.request.num_frames, attempt.stream_hash.hexdigest()
-                checksums = await self._ledger.io(self._folder.publish, job.record.id, *stream)
+                checksums = await self._storage.io(self._folder.publish, job.record.id, *stream)
                 seconds = stats["seconds"] | {"encode": time.perf_counter() - began}
                 stats["seconds"] = attempt.with_earlier_seconds(seconds)
                 self._jobs.end(job, None, stats=stats, file_checksums=checksums)
 
-    async def interrupt(self, attempt: Attempt, cause: Failure, counts_as_try: bool = True) -> None:
+    async def interrupt(self, attempt: Attempt, cause: JobFailure, counts_as_try: bool = True) -> None:
         """The job takes its old place in the queue, unless it keeps being interrupted without getting further."""
-        if not attempt.current:
+        if not attempt.is_current:
             return
         job, attempt.interrupted = attempt.job, True
         tries = job.record.tries
-        if counts_as_try and not attempt.got_further and not self._jobs.closed:
+        if counts_as_try and not attempt.made_progress and not self._jobs.closed:
             tries += 1
             if tries >= MAX_TRIES:
                 message = f"{MAX_TRIES} tries in a row got no further: {cause.message}"
-                self._jobs.end(job, Failure(code=cause.code, message=message))
+                self._jobs.end(job, JobFailure(code=cause.code, message=message))
                 return
-        async with job.files:
+        async with job.files_lock:
             if job.ending is None:
-                await self._ledger.tidy(job.record.id, "state")  # first, to make room on a full disk
-                await self._remember(job, tries=tries, stats=attempt.stats)
+                await self._storage.clean_up(job.record.id, "state")  # first, to make room on a full disk
+                await self._save_progress(job, tries=tries, stats=attempt.stats)
         self._jobs.enqueue(job)
 
-    async def _remember(self, job: Job, **values: Any) -> None:
+    async def _save_progress(self, job: Job, **values: Any) -> None:
         """The job can continue without these figures, so they are not worth the disk's reserve or the job's failure."""
         job.record = job.record.model_copy(update=values)
         with errors_logged("progress", job.record.id):
-            await self._ledger.write(self._ledger.store.update, [job.record.id], values)
+            await self._storage.write(self._storage.records.update, [job.record.id], values)

@@ -15,28 +15,36 @@ from splitreel.errors import OptionError
 from splitreel.request import ResolvedRequest
 from splitreel.stats import Stats
 from splitreel_server import metrics
-from splitreel_server.errors import ApiError
-from splitreel_server.jobs.live import Attempt, Job
-from splitreel_server.model import ServedModel
+from splitreel_server.jobs.job import Attempt, Job
+from splitreel_server.jobs.model import ServedModel
 from splitreel_server.settings import ServeSettings
-from splitreel_server.storage.ledger import Ledger, StorageError
+from splitreel_server.storage.errors import StorageError
+from splitreel_server.storage.job_store import JobFilter
 from splitreel_server.storage.owners import Caller, stored_idempotency_key
-from splitreel_server.storage.record import DAMAGED, Failure, JobStatus, Record
-from splitreel_server.storage.store import Search
-from splitreel_server.tasks import errors_logged, until_done
+from splitreel_server.storage.record import DAMAGED, JobFailure, JobRecord, JobStatus
+from splitreel_server.storage.storage import Storage
+from splitreel_server.tasks import errors_logged, retry_until_done
 
 log = logging.getLogger(__name__)
 
-CANCELLED = Failure(code="cancelled", message="the job was cancelled")
+CANCELLED = JobFailure(code="cancelled", message="the job was cancelled")
 CANCEL_SECONDS = 20  # how long a client waits for a cancel to reach the disk
 
 
+class QueueFull(Exception):
+    """As many jobs are waiting as --max-queue allows."""
+
+
+class IdempotencyConflict(Exception):
+    """The caller has already used this Idempotency-Key with another request."""
+
+
 class JobQueue:
-    def __init__(self, ledger: Ledger, settings: ServeSettings, model: ServedModel) -> None:
-        self.ledger, self.settings, self._model = ledger, settings, model
+    def __init__(self, storage: Storage, settings: ServeSettings, model: ServedModel) -> None:
+        self.storage, self.settings, self._model = storage, settings, model
         self.dtype: str | None = None
-        with ledger.database.refusing_errors():
-            unfinished, newest = ledger.store.unfinished(), ledger.store.newest_id()
+        with storage.database.required_to_start():
+            unfinished, newest = storage.records.unfinished(), storage.records.newest_id()
         self.active = {record.id: Job(record, record.request) for record in unfinished if record.request}
         self.waiting = sorted(self.active)
         self.closed = False
@@ -47,35 +55,28 @@ class JobQueue:
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._clock = int(newest[6:20], 16) if newest else 0
 
-    def latest(self, job_id: str) -> Record | None:
+    def latest(self, job_id: str) -> JobRecord | None:
         if job_id in self.active:
             return self.active[job_id].record
-        record = self.ledger.store.get(job_id)
+        record = self.storage.records.get(job_id)
         if record is not None and record.finished_at is None:  # The start did not find this row, so it will never run.
-            self.ledger.store.report_damage(job_id, {"id", "finished_at"})
+            self.storage.records.report_damage(job_id, {"id", "finished_at"})
             return record.as_damaged()
         return record
 
-    def get(self, job_id: str, caller: Caller) -> Record:
-        """Another owner's job gets the same answer as one that does not exist."""
-        record = self.latest(job_id)
-        if record is None or not caller.may_see(record.owner):
-            raise ApiError(404, "not_found", "there is no video with this id", param="video_id")
-        return record
-
-    def status(self, record: Record) -> JobStatus:
+    def status(self, record: JobRecord) -> JobStatus:
         if (job := self.active.get(record.id)) is not None:
             return "queued" if job.attempt is None else "in_progress"
         if record.finished_at is None:  # The job has ended since this record was read.
             return "in_progress"
         return "completed" if record.error is None else "failed"
 
-    async def search(self, search: Search, after: str | None, limit: int) -> list[Record]:
+    async def search(self, search: JobFilter, after: str | None, limit: int) -> list[JobRecord]:
         """The rows are read on another thread, so each job is checked again against its present state."""
-        found: list[Record] = []
+        found: list[JobRecord] = []
         while len(found) < limit:
             running = [job_id for job_id, job in self.active.items() if job.attempt]
-            rows = await self.ledger.store.page(search, after, limit, running)
+            rows = await self.storage.records.page(search, after, limit, running)
             for row in rows:
                 record = self.latest(row.id) if row.finished_at is None else row
                 if record is not None and search.status in (None, self.status(record)):
@@ -99,7 +100,7 @@ class JobQueue:
             if (event := self._changes.pop(job_id, None)) is not None:
                 event.set()
 
-    def _queue_moved(self) -> None:
+    def _notify_unfinished(self) -> None:
         self.notify(*(job_id for job_id in list(self._changes) if job_id in self.active))
 
     def close(self) -> None:
@@ -120,52 +121,52 @@ class JobQueue:
                     f"{len(others)} unfinished jobs belong to another model or dtype ({record.model}, "
                     f"{record.dtype or 'auto'}): serve that until they end, or give --on-model-change fail"
                 )
-            changed = Failure(code="model_changed", message="the server was restarted with another model or dtype")
+            changed = JobFailure(code="model_changed", message="the server was restarted with another model or dtype")
             await asyncio.gather(*(self.end(job, changed) for job in others))
             self.dtype = dtype
 
     async def confirm_start(self) -> None:
         """A worker is ready, so the start can no longer be refused, and what it has settled can be stored."""
-        self.ledger.begin_changes()
+        self.storage.begin_writing()
         async with self._admission:
             if unsettled := [job for job in self.active.values() if job.record.dtype is None]:
-                await self.ledger.update([job.record.id for job in unsettled], dtype=self.dtype)
+                await self.storage.update([job.record.id for job in unsettled], dtype=self.dtype)
                 for job in unsettled:
                     job.record.dtype = self.dtype
         while self._damaged:
             job_id = self._damaged.pop()
             with errors_logged("ending a job", job_id):
-                await self.ledger.update([job_id], error=DAMAGED.model_dump(), **self._ending_times(announce=True))
+                await self.storage.update([job_id], error=DAMAGED.model_dump(), **self._ending_times(announce=True))
             metrics.finished.labels("failed", DAMAGED.code).inc()
 
-    def replay(self, caller: Caller, idempotency_key: str | None, body_digest: str) -> Record | None:
+    def replay(self, caller: Caller, idempotency_key: str | None, body_digest: str) -> JobRecord | None:
         """The job that this caller has already made with the key."""
         if not idempotency_key:
             return None
         for owner in caller.owners:
-            record = self.ledger.store.with_idempotency_key(stored_idempotency_key(owner, idempotency_key))
+            record = self.storage.records.with_idempotency_key(stored_idempotency_key(owner, idempotency_key))
             if record is not None:
                 if record.request is not None and record.body_digest != body_digest:
-                    raise ApiError(409, "idempotency_conflict", "this Idempotency-Key was used with another request")
+                    raise IdempotencyConflict
                 return record
         return None
 
     def check_room(self) -> None:
         if len(self.waiting) >= self.settings.max_queue:
-            raise ApiError(429, "queue_full", "the queue is full", retry_after=5)
-        if not self.ledger.folder.has_room():
+            raise QueueFull
+        if not self.storage.folder.has_room():
             raise StorageError("its disk is nearly full", full=True)
 
     async def submit(
         self, caller: Caller, request: ResolvedRequest, idempotency_key: str | None, body_digest: str, **fields: Any
-    ) -> Record:
+    ) -> JobRecord:
         """`fields` are the other fields of the record that come from the client."""
         async with self._admission:
             if record := self.replay(caller, idempotency_key, body_digest):
                 return record
             self.check_room()
             self._clock = max(self._clock + 1, time.time_ns() // 1000)
-            record = Record(
+            record = JobRecord(
                 id=f"video_{self._clock:014x}{secrets.token_hex(16)}",
                 owner=caller.owner,
                 fingerprint=self._model.fingerprint,
@@ -178,9 +179,9 @@ class JobQueue:
                 **fields,
             )
             self.active[record.id] = job = Job(record, request)  # a list may show the row before the insert returns
-            async with job.files:
+            async with job.files_lock:
                 try:
-                    await self.ledger.write(self.ledger.store.insert, record)
+                    await self.storage.write(self.storage.records.insert, record)
                 except Exception:
                     del self.active[record.id]
                     raise
@@ -193,11 +194,11 @@ class JobQueue:
             job.attempt = None
             bisect.insort(self.waiting, job.record.id)
             self._arrival.set()
-            self._queue_moved()
+            self._notify_unfinished()
 
-    async def take(self, abandon: Callable[[int], None]) -> Attempt:
+    async def take(self, send_cancel: Callable[[int], None]) -> Attempt:
         """Waits for the next job, and for room on the disk."""
-        while not self.waiting or self.closed or not self.ledger.folder.has_room():
+        while not self.waiting or self.closed or not self.storage.folder.has_room():
             self._arrival.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
@@ -206,18 +207,18 @@ class JobQueue:
         if not job.started:
             metrics.queue_seconds.observe(time.time() - job.record.created_at)
         earlier_seconds = job.record.stats["seconds"] if job.record.stats else {}
-        job.started, job.attempt = True, Attempt(job, abandon, self.decode_rate * job.pixels, earlier_seconds)
+        job.started, job.attempt = True, Attempt(job, send_cancel, self.decode_rate * job.pixels, earlier_seconds)
         del self.waiting[0]
-        self._queue_moved()
+        self._notify_unfinished()
         return job.attempt
 
-    def end(self, job: Job, error: Failure | None, announce: bool = True, **fields: Any) -> asyncio.Task[None]:
+    def end(self, job: Job, error: JobFailure | None, announce: bool = True, **fields: Any) -> asyncio.Task[None]:
         """Decides the job's end at once, unless it has one. The task is done when that is on disk."""
         if job.ending is None:
             if position := self.position(job.record.id):
                 del self.waiting[position - 1]
             if job.attempt is not None and error is not None:
-                job.attempt.abandon(job.attempt.number)
+                job.attempt.send_cancel(job.attempt.number)
             changes = job.work_done() | self._ending_times(announce) | {"error": error} | fields
             job.ending = asyncio.create_task(self._record_end(job, job.record.model_copy(update=changes)))
         return job.ending
@@ -226,16 +227,16 @@ class JobQueue:
         now = time.time()
         return {"finished_at": now, "webhook_due": now if announce and self.settings.webhook_url else None}
 
-    async def _record_end(self, job: Job, ended: Record) -> None:
-        async with job.files:
-            await until_done("ending a job", partial(self.ledger.finish, ended), ended.id)
-        self._queue_moved()
+    async def _record_end(self, job: Job, ended: JobRecord) -> None:
+        async with job.files_lock:
+            await retry_until_done("ending a job", partial(self.storage.finish, ended), ended.id)
+        self._notify_unfinished()
         job.record = ended
         self.active.pop(ended.id, None)
         with errors_logged("metrics", ended.id):
             _report_end(ended)
 
-    async def cancel(self, record: Record, announce: bool = True) -> Record:
+    async def cancel(self, record: JobRecord, announce: bool = True) -> JobRecord:
         """A job that has ended stays as it is."""
         if (job := self.active.get(record.id)) is None:
             return self.latest(record.id) or record
@@ -244,13 +245,13 @@ class JobQueue:
             raise StorageError("the job has stopped, but its end is not on disk yet", full=False)
         return job.record
 
-    async def delete(self, record: Record) -> None:
+    async def delete(self, record: JobRecord) -> None:
         await self.cancel(record, announce=False)
-        await self.ledger.erase([record.id])
+        await self.storage.erase([record.id])
         log.info("deleted", extra={"job": record.id})
 
 
-def _report_end(record: Record) -> None:
+def _report_end(record: JobRecord) -> None:
     about = {"job": record.id}
     if record.error is None:
         log.info("completed", extra=about)

@@ -16,14 +16,14 @@ import httpx
 from standardwebhooks import Webhook
 
 from splitreel_server import metrics
+from splitreel_server.jobs.outbound import new_client, retry_after
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.outbound import new_client, retry_after
-from splitreel_server.storage.ledger import StorageError
-from splitreel_server.storage.record import Record
+from splitreel_server.storage.errors import StorageError
+from splitreel_server.storage.record import JobRecord
 
 log = logging.getLogger(__name__)
 
-AT_ONCE = 16
+MAX_CONCURRENT = 16
 POLL_SECONDS = 0.2
 TIMEOUT_SECONDS = 10
 LONGEST_PAUSE_SECONDS = 600
@@ -58,31 +58,31 @@ class WebhookSender:
     def __init__(self, jobs: JobQueue, client: httpx.AsyncClient, url: str, key: bytes) -> None:
         self._jobs, self._client, self._url, self._signer = jobs, client, url, Webhook(key)
         self._disabled = False
-        self._held_until = 0.0  # on the monotonic clock
+        self._paused_until = 0.0  # on the monotonic clock
 
     async def deliver_due(self) -> None:
-        if self._disabled or time.monotonic() < self._held_until:
+        if self._disabled or time.monotonic() < self._paused_until:
             return
-        due = self._jobs.ledger.store.webhooks_due(time.time(), limit=AT_ONCE)
+        due = self._jobs.storage.records.webhooks_due(time.time(), limit=MAX_CONCURRENT)
         # A receiver that asks for the job must find it ended.
         await asyncio.gather(*(self._deliver(record) for record in due if record.id not in self._jobs.active))
 
-    async def _deliver(self, record: Record) -> None:
+    async def _deliver(self, record: JobRecord) -> None:
         failure = await self._send(record)
         if failure is None:
             outcome, due = "delivered", None
         else:
-            self._heed(failure)
+            self._note_receiver_status(failure)
             due = _next_try(record, failure)
             outcome = "abandoned" if due is None else "retried"
             log.warning("a webhook was not taken (%s), and is %s", failure.cause, outcome, extra={"job": record.id})
         metrics.webhooks.labels(outcome).inc()
         try:
-            await self._jobs.ledger.update([record.id], webhook_due=due, webhook_tries=record.webhook_tries + 1)
+            await self._jobs.storage.update([record.id], webhook_due=due, webhook_tries=record.webhook_tries + 1)
         except StorageError:  # The webhook stays due, and would otherwise be sent again at once.
-            self._hold(STORAGE_PAUSE_SECONDS)
+            self._pause(STORAGE_PAUSE_SECONDS)
 
-    async def _send(self, record: Record) -> DeliveryFailure | None:
+    async def _send(self, record: JobRecord) -> DeliveryFailure | None:
         event_id, now = record.id.replace("video_", "evt_"), datetime.now(UTC)
         event = {
             "id": event_id,
@@ -110,19 +110,19 @@ class WebhookSender:
         except Exception as error:  # httpx does not wrap every error that a reply can cause.
             return DeliveryFailure(type(error).__name__)  # The message may hold the URL, and that may hold a token.
 
-    def _heed(self, failure: DeliveryFailure) -> None:
+    def _note_receiver_status(self, failure: DeliveryFailure) -> None:
         """Some statuses are about the receiver as a whole, and so apply to the other webhooks too."""
         if failure.status == HTTPStatus.GONE and not self._disabled:
             self._disabled = True
             log.error("the webhook receiver answered 410 Gone: later webhooks are held until the server restarts")
         elif failure.status in OVERLOADED:
-            self._hold(min(failure.retry_after or 1, LONGEST_THROTTLE_SECONDS))
+            self._pause(min(failure.retry_after or 1, LONGEST_THROTTLE_SECONDS))
 
-    def _hold(self, seconds: float) -> None:
-        self._held_until = max(self._held_until, time.monotonic() + seconds)
+    def _pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
 
 
-def _next_try(record: Record, failure: DeliveryFailure) -> float | None:
+def _next_try(record: JobRecord, failure: DeliveryFailure) -> float | None:
     now = time.time()
     if failure.status == HTTPStatus.GONE or now - (record.finished_at or 0) >= GIVE_UP_SECONDS:
         return None

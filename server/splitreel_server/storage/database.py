@@ -41,7 +41,7 @@ class Database:
         self._engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", hide_parameters=True, max_overflow=-1)
         sa.event.listen(self._engine, "connect", _configure)
         self._write_lock = threading.Lock()
-        with self.refusing_errors(), contextlib.ExitStack() as on_failure:
+        with self.required_to_start(), contextlib.ExitStack() as on_failure:
             on_failure.callback(self._engine.dispose)
             self._writer, self._reader = (on_failure.enter_context(self._engine.connect()) for _ in range(2))
             found = self._revision()
@@ -55,7 +55,7 @@ class Database:
             on_failure.pop_all()
 
     @contextlib.contextmanager
-    def refusing_errors(self) -> Iterator[None]:
+    def required_to_start(self) -> Iterator[None]:
         """For the steps that the server cannot start without."""
         try:
             yield
@@ -75,7 +75,7 @@ class Database:
 
     def commit_upgrade(self) -> None:
         if self.upgrading:
-            with self.refusing_errors():
+            with self.required_to_start():
                 self._writer.exec_driver_sql("COMMIT")
             self.upgrading = False
 

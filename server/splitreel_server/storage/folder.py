@@ -12,7 +12,7 @@ import fcntl
 import re
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from splitreel.errors import OptionError
 from splitreel.files import atomically, sync
@@ -66,7 +66,7 @@ class DataFolder:
     def content(self, job_id: str, variant: Variant) -> Path:
         return self.root / "videos" / job_id / FILES[variant]
 
-    def stream(self, job_id: str, attempt: int) -> Path:
+    def _stream(self, job_id: str, attempt: int) -> Path:
         return self._work(job_id) / f"stream-{attempt}.mp4"
 
     def _work(self, job_id: str) -> Path:
@@ -75,13 +75,13 @@ class DataFolder:
     def _state(self, job_id: str) -> Path:
         return self._work(job_id) / "state.safetensors"
 
-    def marked(self) -> list[str]:
+    def ids_with_work_folder(self) -> list[str]:
         return [path.name for path in (self.root / "work").iterdir() if re.fullmatch(ID_PATTERN, path.name)]
 
-    def _mark(self, job_id: str) -> None:
+    def _make_work_folder(self, job_id: str) -> None:
         self._work(job_id).mkdir(0o700, parents=True, exist_ok=True)
 
-    def withdraw(self, job_id: str) -> None:
+    def remove_video(self, job_id: str) -> None:
         """Removes a job's video and marks the job, without needing any free space."""
         video = self.content(job_id, "video").parent
         if video.exists():
@@ -91,7 +91,7 @@ class DataFolder:
             for path in video.rename(work).glob("*"):
                 _remove(path)
 
-    def unmark(self, job_id: str) -> None:
+    def remove_empty_work_folder(self, job_id: str) -> None:
         """Removes the empty folder that a delete leaves if it is cut short, and nothing else."""
         with contextlib.suppress(OSError):
             self._work(job_id).rmdir()
@@ -101,18 +101,21 @@ class DataFolder:
         return path.read_bytes() if path.exists() else b""
 
     def write_state(self, job_id: str, data: bytes | memoryview) -> None:
-        self._mark(job_id)
+        self._make_work_folder(job_id)
         with atomically(self._state(job_id)) as partial:
             partial.write_bytes(data)
 
+    def open_stream(self, job_id: str, attempt: int) -> IO[bytes]:
+        return self._stream(job_id, attempt).open("rb")
+
     def append(self, job_id: str, attempt: int, data: bytes | memoryview) -> None:
-        self._mark(job_id)
-        with self.stream(job_id, attempt).open("ab") as file:
+        self._make_work_folder(job_id)
+        with self._stream(job_id, attempt).open("ab") as file:
             file.write(data)
 
     def publish(self, job_id: str, attempt: int, frames: int, stream_checksum: str) -> dict[str, str]:
         """Makes the job's files from its stream, and gives the checksum of each."""
-        stream, final = self.stream(job_id, attempt), self.content(job_id, "video").parent
+        stream, final = self._stream(job_id, attempt), self.content(job_id, "video").parent
         check_file(stream, stream_checksum)
         staging = self._work(job_id) / "staging"
         staging.mkdir(exist_ok=True)
@@ -127,7 +130,7 @@ class DataFolder:
         sync(final.parent)
         return checksums
 
-    def tidy(self, job_id: str, keep: Keep) -> None:
+    def clean_up(self, job_id: str, keep: Keep) -> None:
         if keep != "video":
             _remove(self.content(job_id, "video").parent)
         work, state = self._work(job_id), self._state(job_id)

@@ -2,31 +2,26 @@
 
 import errno
 import functools
-import hashlib
 from pathlib import Path
 
 from splitreel.errors import GenerationError
+from splitreel.files import content_digest
 from splitreel.media.mp4 import ffmpeg
-from splitreel_server.errors import ApiError
+from splitreel_server.storage.errors import DamagedFile
 
-PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EINTR)
+TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EINTR)
 ALWAYS_READ_BYTES = 2**20  # A larger file is read again only after it changes, since a player asks for many ranges.
 END_OF_JPEG = b"\xff\xd9"
-
-
-class DamagedFile(ApiError):
-    def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(500, "damaged", f"the stored file {path.name} is damaged: {problem}")
 
 
 def file_checksum(path: Path) -> str:
     try:
         stat = path.stat()
         if stat.st_size <= ALWAYS_READ_BYTES:
-            return _sha256(path)
+            return content_digest(path)
         return _remembered_sha256(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
     except OSError as error:
-        if error.errno in PASSING_ERRORS:
+        if error.errno in TRANSIENT_ERRORS:
             raise
         problem = "it is missing" if error.errno == errno.ENOENT else f"it cannot be read ({error.strerror})"
         raise DamagedFile(path, problem) from error
@@ -53,11 +48,6 @@ def check_by_decoding(path: Path, frames: int) -> str:
     return checksum
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 @functools.lru_cache(maxsize=1024)
 def _remembered_sha256(path: Path, version: tuple[int, ...]) -> str:
-    return _sha256(path)
+    return content_digest(path)

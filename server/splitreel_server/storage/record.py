@@ -14,12 +14,14 @@ Dtype = Annotated[str, Field(pattern="^(float32|bfloat16)$")]
 JobStatus = Literal["queued", "in_progress", "completed", "failed"]
 
 
-class Failure(BaseModel):
+class JobFailure(BaseModel):
     code: str
     message: str
 
 
-DAMAGED = Failure(code="damaged", message="the job's row in the database is damaged: delete the job and make it again")
+DAMAGED = JobFailure(
+    code="damaged", message="the job's row in the database is damaged: delete the job and make it again"
+)
 
 
 class PartialStats(TypedDict):
@@ -28,7 +30,7 @@ class PartialStats(TypedDict):
     seconds: dict[str, FiniteFloat]  # by stage, over all tries
 
 
-class Record(BaseModel):
+class JobRecord(BaseModel):
     id: str  # ids sort in the order of acceptance
     owner: str = DEFAULT_OWNER
     model: str
@@ -45,7 +47,7 @@ class Record(BaseModel):
     tries: int = Field(default=0, ge=0)  # interruptions in a row, with no further step saved
     saved_steps: int = Field(default=0, ge=0)  # once the job has ended, the steps that were done
     finished_at: FiniteFloat | None = None
-    error: Failure | None = None
+    error: JobFailure | None = None
     stats: Stats | PartialStats | None = None
     file_checksums: dict[str, str] | None = None  # by variant; a video of release 0.1.0 has none until it is read
     webhook_due: FiniteFloat | None = None
@@ -60,8 +62,8 @@ class Record(BaseModel):
         """The prompt as the client sent it."""
         return self.sent_prompt or (self.request.prompt if self.request else "")
 
-    def as_damaged(self) -> "Record":
+    def as_damaged(self) -> "JobRecord":
         """A failed job that shows nothing of what the client sent, since that can no longer be trusted."""
         kept = self.model_dump(include={"id", "owner", "model", "created_at", "webhook_due", "webhook_tries"})
         finished_at = self.finished_at or self.created_at
-        return Record(**kept, fingerprint="", request=None, finished_at=finished_at, error=DAMAGED)
+        return JobRecord(**kept, fingerprint="", request=None, finished_at=finished_at, error=DAMAGED)

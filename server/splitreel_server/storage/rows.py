@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from splitreel_server.storage.record import Record
+from splitreel_server.storage.record import JobRecord
 
-COLUMNS = (*Record.model_fields, "checksum", "search_text")
+COLUMNS = (*JobRecord.model_fields, "checksum", "search_text")
 JSON_COLUMNS = ("request", "metadata", "error", "stats", "file_checksums")
 # These never change once a job is accepted. Stored checksums depend on this list, so a change needs a migration.
 CHECKED_COLUMNS = ("owner", "model", "demo_variant", "request", "sent_prompt", "user", "metadata")
@@ -37,12 +37,12 @@ def to_columns(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def to_row(record: Record) -> dict[str, Any]:
+def to_row(record: JobRecord) -> dict[str, Any]:
     row = to_columns(record.model_dump(mode="json"))
     return row | {"checksum": row_checksum(row), "search_text": searchable(record.prompt)}
 
 
-def from_row(row: Mapping[str, Any]) -> tuple[Record, set[str]]:
+def from_row(row: Mapping[str, Any]) -> tuple[JobRecord, set[str]]:
     """Gives the record, and the names of the columns that are damaged."""
     values, damaged = dict(row), set()
     if row["checksum"] != row_checksum(row):
@@ -63,6 +63,6 @@ def from_row(row: Mapping[str, Any]) -> tuple[Record, set[str]]:
     return (record.as_damaged() if damaged & ESSENTIAL_COLUMNS else record), damaged
 
 
-def _validate(values: Mapping[str, Any], left_out: set[str]) -> Record:
+def _validate(values: Mapping[str, Any], left_out: set[str]) -> JobRecord:
     required = {"model": "", "fingerprint": "", "request": None}
-    return Record.model_validate(required | {name: values[name] for name in values.keys() - left_out})
+    return JobRecord.model_validate(required | {name: values[name] for name in values.keys() - left_out})

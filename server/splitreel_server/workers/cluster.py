@@ -3,35 +3,21 @@
 import asyncio
 import contextlib
 import logging
-import os
-import secrets
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 from splitreel.errors import OptionError
 from splitreel.subprocesses import Message
 from splitreel_server.settings import ServeSettings
 from splitreel_server.tasks import errors_logged
 from splitreel_server.workers.link import WorkerLost, local_worker
+from splitreel_server.workers.private_ray import private_cluster
 from splitreel_server.workers.protocol import WORKER_MESSAGES
 
 log = logging.getLogger(__name__)
 
-TIDY_SECONDS = 3
-
-
-@contextlib.contextmanager
-def private_cluster() -> Iterator[None]:
-    """A cluster that is started in this block, before Ray's first import, listens on loopback and needs a token."""
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, the one switch for loopback on Linux too
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_AUTH_MODE"], os.environ["RAY_AUTH_TOKEN"] = "token", secrets.token_hex(32)
-    # With the dashboard and usage reporting off, Ray still starts that process, and it asks the cloud metadata
-    # addresses where it is running.
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        yield
+CLEANUP_SECONDS = 3
 
 
 def _encode(message: Message) -> tuple[bytes, bytes]:
@@ -42,7 +28,7 @@ def _decode(text: bytes, payload: bytes) -> Message:
     return WORKER_MESSAGES.validate_json(text).model_copy(update={"payload": payload})
 
 
-class Relay:
+class RelayActor:
     """The actor. Messages cross Ray as JSON and bytes."""
 
     async def start(self) -> str:
@@ -68,7 +54,7 @@ class Relay:
 
 class RayLink:
     def __init__(self, actor: Any, node: str) -> None:
-        self._actor, self.place = actor, f" of node {node[:8]}"
+        self._actor, self.location = actor, f" of node {node[:8]}"
         self._outbox: asyncio.Queue[Message] = asyncio.Queue()
         self._broken = False
 
@@ -77,7 +63,7 @@ class RayLink:
 
     async def deliver(self) -> None:
         """One at a time, since an asynchronous actor does not keep the order of calls."""
-        with errors_logged("worker link"), contextlib.suppress(WorkerLost), _lost_with_ray():
+        with errors_logged("worker link"), contextlib.suppress(WorkerLost), _as_worker_lost():
             while True:
                 message = await self._outbox.get()
                 await self._actor.send.remote(*_encode(message))
@@ -85,7 +71,7 @@ class RayLink:
         self._broken = True
 
     async def receive(self) -> Message:
-        with _lost_with_ray():
+        with _as_worker_lost():
             answer = await self._actor.receive.remote()
         if isinstance(answer, str):
             raise WorkerLost(answer)
@@ -95,7 +81,7 @@ class RayLink:
 
 
 @contextlib.contextmanager
-def _lost_with_ray() -> Iterator[None]:
+def _as_worker_lost() -> Iterator[None]:
     from ray.exceptions import RayError
 
     try:
@@ -105,7 +91,7 @@ def _lost_with_ray() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class RayCluster:
     device: str  # cpu or cuda
     resources: dict[str, float]  # of one worker
 
@@ -116,27 +102,27 @@ class Cluster:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         async with contextlib.AsyncExitStack() as stack:
-            with _lost_with_ray():
+            with _as_worker_lost():
                 group = await asyncio.to_thread(ray.util.placement_group, [self.resources])
-                stack.push_async_callback(_at_last, asyncio.to_thread, ray.util.remove_placement_group, group)
+                stack.push_async_callback(_best_effort, asyncio.to_thread, ray.util.remove_placement_group, group)
                 asked = {f"num_{name.lower()}s": amount for name, amount in self.resources.items()}
-                relay: Any = ray.remote(Relay)
+                relay: Any = ray.remote(RelayActor)
                 actor = relay.options(**asked, scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
                 link = RayLink(actor, await actor.start.remote())
-            stack.push_async_callback(_at_last, actor.close.remote)
+            stack.push_async_callback(_best_effort, actor.close.remote)
             stack.callback(asyncio.create_task(link.deliver()).cancel)
             yield link
 
 
-async def _at_last(start: Any, *arguments: Any) -> None:
+async def _best_effort(start: Any, *arguments: Any) -> None:
     """Tidying up, on a node that may be gone."""
-    with contextlib.suppress(WorkerLost, TimeoutError), _lost_with_ray():
-        async with asyncio.timeout(TIDY_SECONDS):
+    with contextlib.suppress(WorkerLost, TimeoutError), _as_worker_lost():
+        async with asyncio.timeout(CLEANUP_SECONDS):
             await start(*arguments)
 
 
 @contextlib.contextmanager
-def connect(settings: ServeSettings) -> Iterator[Cluster]:
+def connect(settings: ServeSettings) -> Iterator[RayCluster]:
     with contextlib.ExitStack() as stack:
         try:
             if settings.ray == "local":
@@ -155,7 +141,7 @@ def connect(settings: ServeSettings) -> Iterator[Cluster]:
         yield _size_workers(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 
 
-def _size_workers(settings: ServeSettings, nodes: list[dict[str, float]]) -> Cluster:
+def _size_workers(settings: ServeSettings, nodes: list[dict[str, float]]) -> RayCluster:
     """Settled once, since another device or thread count would round a resumed job differently."""
     (device,), ranks = settings.devices, settings.ranks
     if device == "auto":
@@ -171,4 +157,4 @@ def _size_workers(settings: ServeSettings, nodes: list[dict[str, float]]) -> Clu
             raise OptionError(f"{settings.workers} workers of {ranks} ranks need {needed} GPUs, and Ray finds {gpus}")
         resources["CPU"] = resources["CPU"] if needed <= sum(cores) else 0.001
     log.info("each worker asks Ray for %s", ", ".join(f"{amount:g} {name}" for name, amount in resources.items()))
-    return Cluster(device, resources)
+    return RayCluster(device, resources)

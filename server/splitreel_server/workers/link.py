@@ -15,8 +15,8 @@ class WorkerLost(Exception):
     pass
 
 
-class Link(Protocol):
-    place: str  # where the worker is, to follow a device's name
+class WorkerLink(Protocol):
+    location: str  # where the worker is, to follow a device's name
 
     def send(self, message: Message) -> None:
         """Never waits. If the worker is gone, `receive` says so."""
@@ -26,7 +26,7 @@ class Link(Protocol):
 
 
 class LocalLink:
-    place = ""
+    location = ""
 
     def __init__(self, child: ChildProcess) -> None:
         self._child, self._reader = child, ThreadPoolExecutor(1)

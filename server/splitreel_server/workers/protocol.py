@@ -8,15 +8,15 @@ from splitreel.options import EngineOptions
 from splitreel.request import ResolvedRequest
 from splitreel.stats import Stage, Stats
 from splitreel.subprocesses import Message
-from splitreel_server.storage.record import Failure
+from splitreel_server.storage.record import JobFailure
 
 
 class StartWorker(Message):
     kind: Literal["start"] = "start"
     options: EngineOptions
     index: int
-    neighbours: int = 1  # the workers that share its machine's cores, itself included
-    host_share: int | None = None  # of the memory that was free before any of them started
+    workers_on_host: int = 1  # the workers that share its machine's cores, itself included
+    host_memory_share: int | None = None  # of the memory that was free before any of them started
     save_every: float
 
 
@@ -29,18 +29,18 @@ class RunAttempt(Message):
     request: ResolvedRequest
 
 
-class Cancel(Message):
+class CancelAttempt(Message):
     kind: Literal["cancel"] = "cancel"
     attempt: int
 
 
-class Stop(Message):
+class StopWorker(Message):
     """Send the running job's last state, and exit."""
 
     kind: Literal["stop"] = "stop"
 
 
-class Ready(Message):
+class WorkerReady(Message):
     kind: Literal["ready"] = "ready"
     fingerprint: str
     dtype: str
@@ -48,13 +48,13 @@ class Ready(Message):
     budget: int
 
 
-class Heartbeat(Message):
+class WorkerHeartbeat(Message):
     kind: Literal["heartbeat"] = "heartbeat"
     stalled_seconds: float  # since the running job last finished a block
     idle_seconds: float = 0  # since the worker last used a second of CPU time
 
 
-class Fatal(Message):
+class WorkerFailed(Message):
     """A worker's last words. `permanent` is for a fault in the model or the options, which a restart will not mend."""
 
     kind: Literal["fatal"] = "fatal"
@@ -75,29 +75,39 @@ class StageProgress(AttemptEvent):
     seconds: float | None  # that the last unit took
 
 
-class State(AttemptEvent):
+class SavedState(AttemptEvent):
     kind: Literal["state"] = "state"
     steps: int
 
 
-class Chunk(AttemptEvent):
+class VideoChunk(AttemptEvent):
     """The payload is the next bytes of the fragmented MP4."""
 
     kind: Literal["chunk"] = "chunk"
 
 
-class End(AttemptEvent):
+class AttemptEnded(AttemptEvent):
     """With neither stats nor an error, the attempt was cancelled."""
 
     kind: Literal["end"] = "end"
     stats: Stats | None = None
-    error: Failure | None = None
+    error: JobFailure | None = None
     worker_leaves: bool = False  # The worker must be started again, so it takes no further job.
 
 
 WORKER_MESSAGES: TypeAdapter[Message] = TypeAdapter(
     Annotated[
-        StartWorker | RunAttempt | Cancel | Stop | Ready | Heartbeat | Fatal | StageProgress | State | Chunk | End,
+        StartWorker
+        | RunAttempt
+        | CancelAttempt
+        | StopWorker
+        | WorkerReady
+        | WorkerHeartbeat
+        | WorkerFailed
+        | StageProgress
+        | SavedState
+        | VideoChunk
+        | AttemptEnded,
         Field(discriminator="kind"),
     ]
 )

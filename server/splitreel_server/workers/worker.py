@@ -15,7 +15,7 @@ from splitreel.request import VideoRequest
 from splitreel.startup import long_lived
 from splitreel.stats import Stage
 from splitreel.subprocesses import Message, ParentProcess
-from splitreel_server.storage.record import Failure
+from splitreel_server.storage.record import JobFailure
 from splitreel_server.workers import protocol
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Cancelled(Exception):
+class AttemptCancelled(Exception):
     pass
 
 
-class Task(Observer):
+class AttemptObserver(Observer):
     """One attempt at one job."""
 
     def __init__(self, run: protocol.RunAttempt, save_every: float, server: ParentProcess) -> None:
@@ -43,12 +43,12 @@ class Task(Observer):
         self.stream = Mp4Stream(request.width, request.height, request.fps, self._forward)
 
     def _forward(self, data: bytes) -> None:
-        self._server.send(protocol.Chunk(attempt=self.run.attempt, payload=data))
+        self._server.send(protocol.VideoChunk(attempt=self.run.attempt, payload=data))
 
     def heartbeat(self) -> None:
         self.last_beat = time.monotonic()
         if self.cancelled:
-            raise Cancelled
+            raise AttemptCancelled
 
     def progress(self, stage: Stage, done: int, total: int) -> None:
         self.heartbeat()
@@ -64,12 +64,12 @@ class Task(Observer):
             self._last_save = time.monotonic()
             self._server.send(self.latest_state)
 
-    def latest_state(self) -> protocol.State | None:
+    def latest_state(self) -> protocol.SavedState | None:
         """Runs on the sending thread, so no step waits for the copy, and a slow disk skips states."""
         if not self._states:
             return None
         state = self._states.pop()
-        return protocol.State(attempt=self.run.attempt, steps=state.done, payload=state.to_bytes(self.state_label))
+        return protocol.SavedState(attempt=self.run.attempt, steps=state.done, payload=state.to_bytes(self.state_label))
 
     def frames(self, frames: Frames) -> None:
         self.stream.write(frames)
@@ -78,8 +78,8 @@ class Task(Observer):
 class Worker:
     def __init__(self, server: ParentProcess) -> None:
         self._server = server
-        self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
-        self._task: Task | None = None
+        self._attempts: queue.SimpleQueue[AttemptObserver] = queue.SimpleQueue()
+        self._attempt: AttemptObserver | None = None
         self._save_every = 0.0
         self._computed_at, self._cpu_seconds = time.monotonic(), time.process_time()
 
@@ -89,32 +89,34 @@ class Worker:
                 self._save_every = command.save_every
                 threading.Thread(target=self._work_forever, args=[command], daemon=True).start()
             case protocol.RunAttempt():
-                self._task = Task(command, self._save_every, self._server)
-                self._tasks.put(self._task)
-            case protocol.Cancel() if (task := self._task) and task.run.attempt == command.attempt:
-                task.cancelled = True
-            case protocol.Stop():
+                self._attempt = AttemptObserver(command, self._save_every, self._server)
+                self._attempts.put(self._attempt)
+            case protocol.CancelAttempt() if (attempt := self._attempt) and attempt.run.attempt == command.attempt:
+                attempt.cancelled = True
+            case protocol.StopWorker():
                 self.stop()
 
     def stop(self) -> None:
         """Leaves with the last finished step saved, and does not wait for the one under way."""
-        if task := self._task:
-            self._server.send(task.latest_state)
+        if attempt := self._attempt:
+            self._server.send(attempt.latest_state)
         self._server.exit_when_sent()
 
-    def heartbeat(self) -> protocol.Heartbeat:
-        task, now = self._task, time.monotonic()
+    def heartbeat(self) -> protocol.WorkerHeartbeat:
+        attempt, now = self._attempt, time.monotonic()
         if time.process_time() > self._cpu_seconds + 1:
             self._computed_at, self._cpu_seconds = now, time.process_time()
-        stalled = now - task.last_beat if task else 0
-        return protocol.Heartbeat(stalled_seconds=stalled, idle_seconds=now - self._computed_at)
+        stalled = now - attempt.last_beat if attempt else 0
+        return protocol.WorkerHeartbeat(stalled_seconds=stalled, idle_seconds=now - self._computed_at)
 
     def _work_forever(self, start: protocol.StartWorker) -> None:
         try:
-            engine = _load(start, lambda lost: self._server.send(protocol.Fatal(cause=str(lost), permanent=False)))
+            engine = _load(
+                start, lambda lost: self._server.send(protocol.WorkerFailed(cause=str(lost), permanent=False))
+            )
             target, fingerprint = engine.target, engine.checkpoint.fingerprint
             self._server.send(
-                protocol.Ready(
+                protocol.WorkerReady(
                     fingerprint=fingerprint,
                     dtype=target.dtype_name,
                     devices=list(map(str, target.devices)),
@@ -122,19 +124,19 @@ class Worker:
                 )
             )
             while True:
-                end = _run(engine, self._tasks.get())
-                self._task, end.worker_leaves = None, not engine.ranks_alive
+                end = _run(engine, self._attempts.get())
+                self._attempt, end.worker_leaves = None, not engine.ranks_alive
                 self._server.send(end)
                 if end.worker_leaves:
                     raise RankLost("a job failed in the middle of a step, so its ranks must start again")
         except CheckpointError as error:
             permanent = not isinstance(error, HubUnreachable)
-            self._server.send(protocol.Fatal(cause=str(error), permanent=permanent, blameless=True))
+            self._server.send(protocol.WorkerFailed(cause=str(error), permanent=permanent, blameless=True))
         except SplitreelError as error:
-            self._server.send(protocol.Fatal(cause=str(error), permanent=not isinstance(error, RankLost)))
+            self._server.send(protocol.WorkerFailed(cause=str(error), permanent=not isinstance(error, RankLost)))
         except Exception as error:  # after a CUDA error, say, nothing in this process can be trusted
-            log.exception("the worker failed", extra={"job": self._task and self._task.run.job})
-            self._server.send(protocol.Fatal(cause=one_line(error), permanent=False))
+            log.exception("the worker failed", extra={"job": self._attempt and self._attempt.run.job})
+            self._server.send(protocol.WorkerFailed(cause=one_line(error), permanent=False))
 
 
 @long_lived()
@@ -145,23 +147,23 @@ def _load(start: protocol.StartWorker, on_rank_lost: Callable[[RankLost], None])
     from splitreel.engine import Engine
 
     options = start.options
-    if set(options.devices) <= {"auto", "cuda"} and start.neighbours > 1 and torch.cuda.device_count():
+    if set(options.devices) <= {"auto", "cuda"} and start.workers_on_host > 1 and torch.cuda.device_count():
         ranks = len(options.devices)
         options = options.model_copy(update={"devices": tuple(f"cuda:{start.index * ranks + r}" for r in range(ranks))})
     target = Target.choose(options)
-    if target.device.type == "cpu" and start.neighbours > 1:
-        torch.set_num_threads(max(1, torch.get_num_threads() // start.neighbours))
-        options = options.model_copy(update={"memory_budget": options.memory_budget or start.host_share})
+    if target.device.type == "cpu" and start.workers_on_host > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // start.workers_on_host))
+        options = options.model_copy(update={"memory_budget": options.memory_budget or start.host_memory_share})
     target.cap_memory(options.memory_budget)
     return Engine(options, VideoRequest(prompt="the default request"), on_rank_lost)
 
 
-def _run(engine: "Engine", task: Task) -> protocol.End:
+def _run(engine: "Engine", attempt: AttemptObserver) -> protocol.AttemptEnded:
     from splitreel.sampling.state import ResumeState
 
-    run = task.run
-    task.state_label = f"{run.job} {engine.checkpoint.fingerprint} {engine.target.dtype_name}"
-    state = ResumeState.from_bytes(bytes(run.payload), engine.target.device, task.state_label)
+    run = attempt.run
+    attempt.state_label = f"{run.job} {engine.checkpoint.fingerprint} {engine.target.dtype_name}"
+    state = ResumeState.from_bytes(bytes(run.payload), engine.target.device, attempt.state_label)
     if state is not None:
         log.info("resumed after step %d", state.done, extra={"job": run.job})
     elif run.payload:
@@ -171,13 +173,13 @@ def _run(engine: "Engine", task: Task) -> protocol.End:
         log.info("started", extra={"job": run.job})
     run.payload = b""
     try:
-        with task.stream:
-            stats = engine.generate(run.request, task, state).stats
-        return protocol.End(attempt=run.attempt, stats=stats)
-    except Cancelled:
-        return protocol.End(attempt=run.attempt)
+        with attempt.stream:
+            stats = engine.generate(run.request, attempt, state).stats
+        return protocol.AttemptEnded(attempt=run.attempt, stats=stats)
+    except AttemptCancelled:
+        return protocol.AttemptEnded(attempt=run.attempt)
     except (RankLost, CheckpointError):
         raise  # The worker cannot continue, but the job can on another one.
     except SplitreelError as error:
-        failure = Failure(code=getattr(error, "code", "invalid_request"), message=str(error))
-        return protocol.End(attempt=run.attempt, error=failure)
+        failure = JobFailure(code=getattr(error, "code", "invalid_request"), message=str(error))
+        return protocol.AttemptEnded(attempt=run.attempt, error=failure)

@@ -13,21 +13,21 @@ import time
 from pathlib import Path
 
 BREAKABLE = {
-    "reserve": "jobs.folder:DataFolder.keep_reserve",
-    "expiry": "jobs.store:Store.finished_before",
-    "webhooks": "jobs.store:Store.webhooks_due",
-    "key file": "api.keys:Keys.reload",
-    "progress": "jobs.store:Store.update_work",
-    "insert": "jobs.store:Store.insert",
-    "read state": "jobs.folder:DataFolder.read_state",
-    "write state": "jobs.folder:DataFolder.write_state",
-    "append": "jobs.folder:DataFolder.append",
-    "publish": "jobs.folder:DataFolder.publish",
-    "tidy": "jobs.folder:DataFolder.tidy",
-    "finish": "jobs.ledger:Ledger.finish",
+    "reserve": "storage.folder:DataFolder.keep_reserve",
+    "expiry": "storage.job_store:JobStore.finished_before",
+    "webhooks": "storage.job_store:JobStore.webhooks_due",
+    "key file": "api.keys:ApiKeys.reload",
+    "progress": "storage.job_store:JobStore.update_stats",
+    "insert": "storage.job_store:JobStore.insert",
+    "read state": "storage.folder:DataFolder.read_state",
+    "write state": "storage.folder:DataFolder.write_state",
+    "append": "storage.folder:DataFolder.append",
+    "publish": "storage.folder:DataFolder.publish",
+    "clean up": "storage.folder:DataFolder.clean_up",
+    "finish": "storage.storage:Storage.finish",
     "metrics": "metrics:observe_video",
     "take": "jobs.queue:JobQueue.take",
-    "send": "workers.link:encode",
+    "send": "workers.link:LocalLink.send",
 }
 
 
@@ -53,18 +53,18 @@ if "serve" in sys.orig_argv and "FAULT_FOLDER" in os.environ:
 
 if "splitreel_server.workers.process" in sys.orig_argv:
     from splitreel.errors import GenerationError
-    from splitreel_server.workers.worker import Task
+    from splitreel_server.workers.worker import AttemptObserver
 
-    report = Task.progress
+    report = AttemptObserver.progress
 
-    def progress(task, stage, done, total):
-        report(task, stage, done, total)
-        match stage, done, task.run.request.negative_prompt:
+    def progress(attempt, stage, done, total):
+        report(attempt, stage, done, total)
+        match stage, done, attempt.run.request.negative_prompt:
             case "denoise", 1, "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "denoise", 1, "cuda":
                 raise RuntimeError("CUDA error: an illegal memory access was encountered")
-            case "denoise", 1, "hang" if task.run.attempt % 2:
+            case "denoise", 1, "hang" if attempt.run.attempt % 2:
                 time.sleep(1000)
             case "denoise", 1, "oom":
                 sys.modules["torch"].empty(2**60)
@@ -72,4 +72,4 @@ if "splitreel_server.workers.process" in sys.orig_argv:
                 sys.modules["splitreel.engine"].Engine.ranks_alive = False
                 raise GenerationError("the job failed and took its ranks down")
 
-    Task.progress = progress
+    AttemptObserver.progress = progress

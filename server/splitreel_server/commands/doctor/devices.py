@@ -15,7 +15,7 @@ from splitreel.units import in_units
 from splitreel_kernels.attention import FLASH
 from splitreel_kernels.check import checked
 from splitreel_kernels.reference import TORCH
-from splitreel_server.commands.doctor.finding import Finding, judged
+from splitreel_server.commands.doctor.finding import Finding, ok_if
 
 SLOW_LINK = 10  # GB/s; sixteen lanes of PCIe 3 give 12
 
@@ -38,7 +38,7 @@ def devices(options: EngineOptions) -> Finding:
         )
     cards = {index: torch.cuda.mem_get_info(index) for index in range(torch.cuda.device_count())}
     listed = (f"cuda:{i} {torch.cuda.get_device_name(i)}, {in_units(free)} free" for i, (free, _) in cards.items())
-    return judged(
+    return ok_if(
         "; ".join(listed), all(2 * free > total for free, total in cards.values()), "another program is using one"
     )
 
@@ -60,7 +60,7 @@ def attention(options: EngineOptions) -> Finding:
     name = target.kernels.attention_name
     could = target.device.type == "cuda" and torch.cuda.get_device_capability(target.device)[0] in FLASH[0][3]
     slower = could and name.startswith("SDPA") and target.kernels is not TORCH and target.dtype == torch.bfloat16
-    return judged(name, not slower, "FlashAttention 4 is faster here: pip install '.[flash]'")
+    return ok_if(name, not slower, "FlashAttention 4 is faster here: pip install '.[flash]'")
 
 
 def link(options: EngineOptions) -> Finding:
@@ -80,4 +80,4 @@ def link(options: EngineOptions) -> Finding:
         return Finding(
             "warning", f"{rate:.0f} GB/s from the host; some GPUs have no direct path, so use --parallel guidance"
         )
-    return judged(f"{rate:.0f} GB/s from the host", rate > SLOW_LINK, "streamed weights may stall; check the PCIe slot")
+    return ok_if(f"{rate:.0f} GB/s from the host", rate > SLOW_LINK, "streamed weights may stall; check the PCIe slot")

@@ -8,5 +8,5 @@ class Finding(NamedTuple):
     text: str
 
 
-def judged(fact: str, fine: bool, advice: str, otherwise: Literal["warning", "failed"] = "warning") -> Finding:
+def ok_if(fact: str, fine: bool, advice: str, otherwise: Literal["warning", "failed"] = "warning") -> Finding:
     return Finding("ok", fact) if fine else Finding(otherwise, f"{fact}: {advice}")

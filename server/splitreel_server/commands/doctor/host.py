@@ -10,7 +10,7 @@ import numpy as np
 from splitreel.device.host_memory import host_available
 from splitreel.media.mp4 import write_mp4
 from splitreel.units import in_units
-from splitreel_server.commands.doctor.finding import Finding, judged
+from splitreel_server.commands.doctor.finding import Finding, ok_if
 
 GIB = 2**30
 SHARED_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "ceph", "fuse.")
@@ -24,20 +24,20 @@ def ffmpeg() -> Finding:
 
 def memory() -> Finding:
     free = host_available()
-    return judged(f"{in_units(free)} free", free > 4 * GIB, "with under 4GiB, no streamed weight is pinned")
+    return ok_if(f"{in_units(free)} free", free > 4 * GIB, "with under 4GiB, no streamed weight is pinned")
 
 
 def shared_memory(gpus: int) -> Finding:
     size = shutil.disk_usage("/dev/shm").total
     advice = "NCCL and Ray need more between several GPUs, so give the container --shm-size=1g"
-    return judged(f"/dev/shm holds {in_units(size)}", size >= GIB or gpus < 2, advice)
+    return ok_if(f"/dev/shm holds {in_units(size)}", size >= GIB or gpus < 2, advice)
 
 
 def locked_memory(gpus: int) -> Finding:
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
         return Finding("ok", "no limit")
-    return judged(f"limited to {in_units(limit)}", not gpus, "pinning may be refused, so set --ulimit memlock=-1")
+    return ok_if(f"limited to {in_units(limit)}", not gpus, "pinning may be refused, so set --ulimit memlock=-1")
 
 
 def disk(data_dir: Path) -> Finding:
@@ -51,4 +51,4 @@ def disk(data_dir: Path) -> Finding:
     if kind.startswith(SHARED_FILE_SYSTEMS) and "overlay" not in kind:
         return Finding("failed", f"{folder} is on {kind}, where SQLite's WAL is not safe: use a local --data-dir")
     free = shutil.disk_usage(folder).free
-    return judged(f"{in_units(free)} free for {data_dir}", free > 2 * GIB, "jobs pause when it is nearly full")
+    return ok_if(f"{in_units(free)} free for {data_dir}", free > 2 * GIB, "jobs pause when it is nearly full")

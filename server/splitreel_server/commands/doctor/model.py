@@ -16,7 +16,7 @@ from splitreel.options import EngineOptions
 from splitreel.request import ResolvedRequest, VideoRequest
 from splitreel.sampling.config import SHIFT_SETTINGS
 from splitreel_kernels.reference import TORCH
-from splitreel_server.commands.doctor.finding import Finding, judged
+from splitreel_server.commands.doctor.finding import Finding, ok_if
 
 SIDE, STEPS = 256, 4
 TOLERANCE = {torch.float32: 3e-3, torch.bfloat16: 0.15}  # relative L2
@@ -45,7 +45,7 @@ def compare(options: EngineOptions) -> Finding:
     latents, frames = map(_difference, ours, theirs)
     fact += f", the latents differ from those of {other} by {latents:.1e}, and the frames by {frames:.1e}"
     fine = max(latents, frames) < TOLERANCE[target.dtype]
-    return judged(fact, fine, "try --kernels torch, and report this", "failed")
+    return ok_if(fact, fine, "try --kernels torch, and report this", "failed")
 
 
 def _difference(result: Tensor, expected: Tensor) -> float:

@@ -11,7 +11,7 @@ from splitreel_server.commands.doctor import devices, host, model
 from splitreel_server.commands.doctor.finding import Finding
 
 
-def examine(options: EngineOptions, data_dir: Path, with_model: bool) -> bool:
+def run_checks(options: EngineOptions, data_dir: Path, with_model: bool) -> bool:
     """False if a check failed."""
     gpus = torch.cuda.device_count()
     checks: dict[str, Callable[[], Finding]] = {

@@ -9,25 +9,25 @@ from typing import Literal
 from splitreel.errors import OptionError
 from splitreel.subprocesses import Message
 from splitreel_server import metrics
-from splitreel_server.jobs.attempts import Attempts
-from splitreel_server.jobs.live import Attempt
+from splitreel_server.jobs.attempts import AttemptRecorder
+from splitreel_server.jobs.job import Attempt
+from splitreel_server.jobs.model import ServedModel
 from splitreel_server.jobs.queue import JobQueue
-from splitreel_server.model import ServedModel
 from splitreel_server.settings import ServeSettings
-from splitreel_server.storage.record import Failure
+from splitreel_server.storage.record import JobFailure
 from splitreel_server.tasks import errors_logged
 from splitreel_server.workers import protocol
-from splitreel_server.workers.link import Link, WorkerLost
+from splitreel_server.workers.link import WorkerLink, WorkerLost
 
 log = logging.getLogger(__name__)
 
 WorkerState = Literal["waiting", "loading", "idle", "busy", "down"]
-Launch = Callable[[], contextlib.AbstractAsyncContextManager[Link]]
+Launch = Callable[[], contextlib.AbstractAsyncContextManager[WorkerLink]]
 SILENCE_SECONDS = 30  # a live process sends heartbeats even while its job is stuck
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60
 
 
-def is_hung(heartbeat: protocol.Heartbeat, device: str, settings: ServeSettings) -> bool:
+def is_hung(heartbeat: protocol.WorkerHeartbeat, device: str, settings: ServeSettings) -> bool:
     """On a CPU, one block of a large model can take longer than the default allows, so computing counts as progress.
 
     That does not hold for a GPU, where a process that waits for a stuck kernel keeps a core busy.
@@ -43,10 +43,10 @@ class Supervisor:
         self, jobs: JobQueue, model: ServedModel, start: protocol.StartWorker, launch: Launch, tasks: asyncio.TaskGroup
     ) -> None:
         self.jobs, self._model, self._start, self._launch, self._tasks = jobs, model, start, launch, tasks
-        self._attempts = Attempts(jobs)
+        self._recorder = AttemptRecorder(jobs)
         self.peers: list[Supervisor] = []
         self._waiting = self._refused = False
-        self._link: Link | None = None
+        self._link: WorkerLink | None = None
         self._devices: list[str] | None = None  # set while the worker is ready
         self._attempt: Attempt | None = None
         self._free = asyncio.Event()
@@ -65,7 +65,7 @@ class Supervisor:
         """`run` returns once the worker has sent its job's state and left."""
         self._stopped.set()
         if self._link is not None:
-            self._link.send(protocol.Stop())
+            self._link.send(protocol.StopWorker())
 
     async def run(self) -> None:
         """Raises only OptionError, when the model or the options are such that no worker can run."""
@@ -79,8 +79,8 @@ class Supervisor:
                     "worker %d restarts in %g s: %s", self._start.index, self._pause, cause, extra={"job": job_id}
                 )
             if attempt is not None:
-                lost = Failure(code="worker_lost", message=cause)
-                await self._attempts.interrupt(attempt, lost, counts_as_try=not self._blameless)
+                lost = JobFailure(code="worker_lost", message=cause)
+                await self._recorder.interrupt(attempt, lost, counts_as_try=not self._blameless)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), self._pause)
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
@@ -93,7 +93,7 @@ class Supervisor:
             try:
                 async with self._launch() as link:
                     self._waiting = False
-                    await self._drive(link)
+                    await self._handle_messages(link)
             except (WorkerLost, OSError) as error:
                 return str(error)
             except OptionError as error:
@@ -106,34 +106,36 @@ class Supervisor:
             raise refusal
         return str(refusal)
 
-    async def _drive(self, link: Link) -> None:
+    async def _handle_messages(self, link: WorkerLink) -> None:
         """Ends only by raising."""
         self._link = link
-        feeding: asyncio.Task[None] | None = None
+        sending: asyncio.Task[None] | None = None
         try:
-            link.send(protocol.Stop() if self._stopped.is_set() else self._start)
+            link.send(protocol.StopWorker() if self._stopped.is_set() else self._start)
             while True:
                 match event := await self._receive(link):
-                    case protocol.Ready():
-                        await self._admit(event, link.place)
-                        feeding = asyncio.create_task(self._feed(link))
-                    case protocol.Fatal():
+                    case protocol.WorkerReady():
+                        await self._accept_worker(event, link.location)
+                        sending = asyncio.create_task(self._send_jobs(link))
+                    case protocol.WorkerFailed():
                         self._blameless = event.blameless
                         raise (OptionError if event.permanent and not self._was_ready else WorkerLost)(
-                            event.cause + (link.place and f" (a worker{link.place})")
+                            event.cause + (link.location and f" (a worker{link.location})")
                         )
-                    case protocol.Heartbeat() if self._devices and is_hung(event, self._devices[0], self.jobs.settings):
+                    case protocol.WorkerHeartbeat() if self._devices and is_hung(
+                        event, self._devices[0], self.jobs.settings
+                    ):
                         raise WorkerLost(f"the worker made no progress for {event.stalled_seconds:.0f} s")
                     case protocol.AttemptEvent() if self._attempt and self._attempt.number == event.attempt:
                         await self._apply(self._attempt, event)
-                if feeding is not None and feeding.done():
-                    feeding.result()  # raises the error that ended it
+                if sending is not None and sending.done():
+                    sending.result()  # raises the error that ended it
         finally:
             self._link = self._devices = None
-            if feeding is not None:
-                feeding.cancel()
+            if sending is not None:
+                sending.cancel()
 
-    async def _receive(self, link: Link) -> Message:
+    async def _receive(self, link: WorkerLink) -> Message:
         pick = max if self._devices is None else min  # loading libraries holds the interpreter's lock for long
         limit = pick(SILENCE_SECONDS, self.jobs.settings.hang_timeout)
         try:
@@ -142,21 +144,23 @@ class Supervisor:
         except TimeoutError as error:
             raise WorkerLost(f"the worker was silent for {limit:g} s") from error
 
-    async def _admit(self, ready: protocol.Ready, place: str) -> None:
+    async def _accept_worker(self, ready: protocol.WorkerReady, location: str) -> None:
         if ready.fingerprint != self._model.fingerprint or self.jobs.dtype not in (None, ready.dtype):
             raise OptionError("the model's files or the devices have changed under the server: start it again")
         await self.jobs.adopt(ready.dtype)
         await self.jobs.confirm_start()
         self._model.report_budget(self._start.index, ready.devices[0], ready.dtype, ready.budget)
-        log.info("worker %d is ready on %s%s", self._start.index, ",".join(ready.devices), place)
-        prefix = f"worker{self._start.index}/" if place else ""  # not the node's name, which changes without bound
+        log.info("worker %d is ready on %s%s", self._start.index, ",".join(ready.devices), location)
+        prefix = f"worker{self._start.index}/" if location else ""  # not the node's name, which changes without bound
         self._devices, self._was_ready = [prefix + device for device in ready.devices], True
 
-    async def _feed(self, link: Link) -> None:
+    async def _send_jobs(self, link: WorkerLink) -> None:
         while True:
-            self._attempt = attempt = await self.jobs.take(lambda number: link.send(protocol.Cancel(attempt=number)))
-            job, state = attempt.job, await self._attempts.load_state(attempt)
-            if attempt.current and not self._stopped.is_set():
+            self._attempt = attempt = await self.jobs.take(
+                lambda number: link.send(protocol.CancelAttempt(attempt=number))
+            )
+            job, state = attempt.job, await self._recorder.load_state(attempt)
+            if attempt.is_current and not self._stopped.is_set():
                 self._free.clear()
                 link.send(
                     protocol.RunAttempt(job=job.record.id, attempt=attempt.number, request=job.request, payload=state)
@@ -172,17 +176,17 @@ class Supervisor:
                 self.jobs.notify(attempt.job.record.id)
                 if event.stage == "denoise" and event.seconds is not None:
                     metrics.step_seconds.observe(event.seconds)
-            case protocol.State():
-                await self._attempts.save_state(attempt, event.steps, event.payload)
-            case protocol.Chunk():
-                await self._attempts.append(attempt, event.payload)
-            case protocol.End():
+            case protocol.SavedState():
+                await self._recorder.save_state(attempt, event.steps, event.payload)
+            case protocol.VideoChunk():
+                await self._recorder.append(attempt, event.payload)
+            case protocol.AttemptEnded():
                 if event.stats is not None:
                     peaks = event.stats.get("rank_peak_bytes", [event.stats["peak_memory_bytes"]])
                     for device, peak in zip(self._devices or (), peaks, strict=False):
                         metrics.device_memory.labels(device).set(peak)
-                    self._tasks.create_task(self._attempts.complete(attempt, event.stats))
-                elif event.error is not None and attempt.current:
+                    self._tasks.create_task(self._recorder.complete(attempt, event.stats))
+                elif event.error is not None and attempt.is_current:
                     self.jobs.end(attempt.job, event.error)
                 self._attempt, self._pause = None, FIRST_PAUSE_SECONDS
                 if not event.worker_leaves:

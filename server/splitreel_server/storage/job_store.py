@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from splitreel_server.storage.database import Database, error_code
-from splitreel_server.storage.record import ID_PATTERN, JobStatus, PartialStats, Record
+from splitreel_server.storage.record import ID_PATTERN, JobRecord, JobStatus, PartialStats
 from splitreel_server.storage.rows import COLUMNS, from_row, searchable, to_columns, to_row
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ HAS_VALID_ID = JOBS.c.id.op("GLOB", is_comparison=True)("video_" + "[0-9a-f]" * 
 
 
 @dataclass(frozen=True)
-class Search:
+class JobFilter:
     owners: list[str] | None = None  # None stands for every owner
     status: JobStatus | None = None
     model: str | None = None
@@ -31,15 +31,15 @@ class Search:
     newest_first: bool = True
 
 
-class Store:
+class JobStore:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._reported: set[str] = set()  # the ids of damaged rows that are already in the log
 
-    def get(self, job_id: str) -> Record | None:
+    def get(self, job_id: str) -> JobRecord | None:
         return next(iter(self._read(BY_ID, id=job_id)), None)
 
-    def with_idempotency_key(self, key: str) -> Record | None:
+    def with_idempotency_key(self, key: str) -> JobRecord | None:
         return next(iter(self._read(JOBS.select().where(JOBS.c.idempotency_key == key))), None)
 
     def newest_id(self) -> str | None:
@@ -47,7 +47,7 @@ class Store:
             sa.select(JOBS.c.id).where(HAS_VALID_ID).order_by(JOBS.c.id.desc()).limit(1)
         )
 
-    async def page(self, search: Search, after: str | None, limit: int, running: Collection[str]) -> list[Record]:
+    async def page(self, search: JobFilter, after: str | None, limit: int, running: Collection[str]) -> list[JobRecord]:
         """`after` need not exist any more, so that a client may delete while it pages."""
         job_id = JOBS.c.id
         query = JOBS.select().where(HAS_VALID_ID, *_conditions(search, running)).limit(limit)
@@ -56,23 +56,23 @@ class Store:
             query = query.where(job_id < after if search.newest_first else job_id > after)
         return await self._database.scan(lambda connection: self._read(query, connection))
 
-    def unfinished(self) -> list[Record]:
+    def unfinished(self) -> list[JobRecord]:
         return self._read(JOBS.select().where(JOBS.c.finished_at.is_(None)))
 
-    def finished_before(self, moment: float, limit: int) -> list[Record]:
+    def finished_before(self, moment: float, limit: int) -> list[JobRecord]:
         return self._read(JOBS.select().where(JOBS.c.finished_at <= moment).limit(limit))
 
-    def webhooks_due(self, moment: float, limit: int) -> list[Record]:
+    def webhooks_due(self, moment: float, limit: int) -> list[JobRecord]:
         due = JOBS.c.webhook_due
         return self._read(JOBS.select().where(due <= moment).order_by(due).limit(limit))
 
-    def insert(self, record: Record) -> None:
+    def insert(self, record: JobRecord) -> None:
         self._database.write(JOBS.insert().values(to_row(record)))
 
     def update(self, job_ids: list[str], values: dict[str, Any]) -> None:
         self._database.write(JOBS.update().where(JOBS.c.id.in_(job_ids)).values(to_columns(values)))
 
-    def update_work(self, stats_by_id: Mapping[str, PartialStats]) -> None:
+    def update_stats(self, stats_by_id: Mapping[str, PartialStats]) -> None:
         """A job that has ended in the meantime keeps its final figures."""
         unfinished = JOBS.update().where(JOBS.c.finished_at.is_(None))
         updates = [
@@ -103,7 +103,9 @@ class Store:
             sa.text("DROP TABLE kept"),
         )
 
-    def _read(self, query: sa.Select[Any], connection: sa.Connection | None = None, **parameters: Any) -> list[Record]:
+    def _read(
+        self, query: sa.Select[Any], connection: sa.Connection | None = None, **parameters: Any
+    ) -> list[JobRecord]:
         connection = connection or self._database.reader
         try:
             rows = [row._asdict() for row in connection.execute(query, parameters)]
@@ -129,7 +131,7 @@ class Store:
             log.error("the row of %s in the database is damaged (%s)", job_id, names, extra={"job": job_id})
 
 
-def _conditions(search: Search, running: Collection[str]) -> list[sa.ColumnElement[bool]]:
+def _conditions(search: JobFilter, running: Collection[str]) -> list[sa.ColumnElement[bool]]:
     conditions = [sa.func.instr(JOBS.c.search_text, word) > 0 for word in set(searchable(search.words).split())]
     if search.owners is not None:
         conditions.append(JOBS.c.owner.in_(search.owners))

@@ -13,13 +13,13 @@ from splitreel.errors import GenerationError, OptionError
 from splitreel.models.prompts import is_plain_text
 from splitreel.request import VideoRequest
 from splitreel.schema import describe
-from splitreel_server.outbound import new_client, retry_after
+from splitreel_server.jobs.outbound import new_client, retry_after
 from splitreel_server.settings import RewriterSettings
 
 log = logging.getLogger(__name__)
 
 TRIES = 3
-AT_ONCE = 16
+MAX_CONCURRENT = 16
 MAX_ANSWER_BYTES = 2**20
 MAX_PROMPT_BYTES = 32_000  # A token has at least one byte, so such a prompt fits LingBot's text encoder.
 ROUTE = "/chat/completions"
@@ -33,13 +33,13 @@ class RewriterError(GenerationError):
         self.pause = pause  # before it is worth asking again; None if it never is
 
 
-class Rewriter:
+class PromptRewriter:
     def __init__(self, settings: RewriterSettings, checkpoint: Checkpoint) -> None:
         if checkpoint.family.prompt_schema is None:
             raise OptionError("--prompt-rewriter is for models that need JSON prompts, and this one takes plain text")
         url = httpx.URL(str(settings.prompt_rewriter))
         self._url = url.copy_with(path=(url.path.rstrip("/").removesuffix(ROUTE) or "/v1") + ROUTE)
-        self._settings, self._card, self._turns = settings, checkpoint.card, asyncio.Semaphore(AT_ONCE)
+        self._settings, self._card, self._semaphore = settings, checkpoint.card, asyncio.Semaphore(MAX_CONCURRENT)
         self._schema = checkpoint.family.prompt_schema
         self._tls = httpx.create_ssl_context()
 
@@ -50,8 +50,8 @@ class Rewriter:
         resolved, limit = self._card.resolve(request), self._settings.prompt_rewriter_timeout
         system = _instruction(resolved.num_frames / resolved.fps, self._schema)
         try:
-            async with asyncio.timeout(limit), self._turns, new_client(self._tls) as client:
-                prompt = await self._converse(client, [_said("system", system), _said("user", request.prompt)])
+            async with asyncio.timeout(limit), self._semaphore, new_client(self._tls) as client:
+                prompt = await self._converse(client, [_message("system", system), _message("user", request.prompt)])
         except TimeoutError as error:
             raise RewriterError(f"gave no prompt within {limit:g} s", pause=5) from error
         return request.model_copy(update={"prompt": prompt})
@@ -66,7 +66,10 @@ class Rewriter:
                     return _read_prompt(answer, self._schema)
                 except ValueError as error:
                     fault = str(error)
-                    messages += [_said("assistant", answer), _said("user", f"Mend this, and answer again: {fault}")]
+                    messages += [
+                        _message("assistant", answer),
+                        _message("user", f"Mend this, and answer again: {fault}"),
+                    ]
                     raise RewriterError(f"gave no valid prompt ({fault})", pause=0) from error
             except RewriterError as error:
                 log.warning("try %d of %d: %s", tries, TRIES, error)
@@ -106,7 +109,7 @@ def _instruction(seconds: float, schema: type[BaseModel]) -> str:
     )
 
 
-def _said(role: str, content: str) -> dict[str, str]:
+def _message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 

@@ -7,9 +7,9 @@ from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.planning.parallel import ParallelMode
 from splitreel.planning.planner import Planner, plan_ranks
 from splitreel.request import ResolvedRequest, VideoRequest
-from splitreel_server.rewriting.rewriter import Rewriter
+from splitreel_server.jobs.rewriter import PromptRewriter
 from splitreel_server.settings import ServeSettings
-from splitreel_server.storage.record import Record
+from splitreel_server.storage.record import JobRecord
 
 
 class ServedModel:
@@ -27,10 +27,10 @@ class ServedModel:
         self.demo_variant = _demo_variant(checkpoint) if settings.model == "demo" else None
         own_name = settings.model if checkpoint.location.commit else checkpoint.location.folder.name
         self.names = list(dict.fromkeys([own_name, *settings.served_model_name]))
-        self.rewriter = Rewriter(settings, checkpoint) if settings.prompt_rewriter else None
+        self.rewriter = PromptRewriter(settings, checkpoint) if settings.prompt_rewriter else None
         checkpoint.tokenizer.count("")  # a broken tokenizer stops the start, not the first request
 
-    def can_finish(self, record: Record) -> bool:
+    def can_finish(self, record: JobRecord) -> bool:
         """The demo is a part of Splitreel, so a demo job runs on whichever version of it is installed."""
         same_demo = self.demo_variant is not None and record.demo_variant == self.demo_variant
         return same_demo or self._checkpoint.same_model(record.fingerprint)

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
-from splitreel_server.errors import ApiError
 from splitreel_server.storage.database import Database, error_code
+from splitreel_server.storage.errors import DamagedFile, StorageError
 from splitreel_server.storage.folder import DataFolder, Keep, Variant
-from splitreel_server.storage.integrity import PASSING_ERRORS, DamagedFile, check_by_decoding, check_file
-from splitreel_server.storage.record import Record
-from splitreel_server.storage.store import Store
+from splitreel_server.storage.integrity import TRANSIENT_ERRORS, check_by_decoding, check_file
+from splitreel_server.storage.job_store import JobStore
+from splitreel_server.storage.record import JobRecord
 from splitreel_server.tasks import errors_logged
 
 log = logging.getLogger(__name__)
@@ -25,44 +25,38 @@ MAX_INTERRUPTIONS = 3
 ENDING_FIELDS = {"finished_at", "error", "stats", "saved_steps", "file_checksums", "webhook_due"}
 
 
-class StorageError(ApiError):
-    def __init__(self, cause: str, full: bool) -> None:
-        code = "disk_full" if full else "storage_error"
-        super().__init__(503, code, f"the server's data folder cannot be used: {cause}", retry_after=30)
-
-
-class Ledger:
+class Storage:
     def __init__(self, folder: DataFolder) -> None:
         self.folder = folder
         if not folder.has_room():
             folder.release_reserve()
         self.database = Database(folder.database, may_be_new=not folder.holds_jobs())
-        self.store = Store(self.database)
-        self.changing = asyncio.Event()  # Until this is set, the data folder is as the last server left it.
+        self.records = JobStore(self.database)
+        self.writable = asyncio.Event()  # Until this is set, the data folder is as the last server left it.
 
-    def begin_changes(self) -> None:
+    def begin_writing(self) -> None:
         """Commits an upgrade of the database, and tidies what the last server left. The first write also does this."""
-        if self.changing.is_set():
+        if self.writable.is_set():
             return
         self.database.commit_upgrade()
-        self.changing.set()
+        self.writable.set()
         self.database.truncate_log()  # The last server may have been killed in a delete.
-        for job_id in self.folder.marked():
+        for job_id in self.folder.ids_with_work_folder():
             with errors_logged("tidying", job_id):
                 self._recover(job_id)
 
     def _recover(self, job_id: str) -> None:
-        record = self.store.get(job_id)
+        record = self.records.get(job_id)
         if record is None:
-            self.folder.unmark(job_id)
+            self.folder.remove_empty_work_folder(job_id)
         elif record.request is None:
             pass  # A damaged row cannot say which files matter, so they stay until the job is deleted.
         elif record.finished_at is None:
-            self.folder.tidy(job_id, "state")
+            self.folder.clean_up(job_id, "state")
         elif not record.completed:
-            self.folder.tidy(job_id, "nothing")
+            self.folder.clean_up(job_id, "nothing")
         elif self.folder.content(job_id, "video").parent.exists():
-            self.folder.tidy(job_id, "video")
+            self.folder.clean_up(job_id, "video")
         else:  # A delete was cut short.
             self._erase([job_id])
 
@@ -74,14 +68,14 @@ class Ledger:
                 return await asyncio.to_thread(work, *args)
             except OSError as error:
                 interruptions += error.errno == errno.EINTR  # a signal that was meant for the server reached ffmpeg
-                if error.errno not in PASSING_ERRORS or interruptions > MAX_INTERRUPTIONS:
+                if error.errno not in TRANSIENT_ERRORS or interruptions > MAX_INTERRUPTIONS:
                     raise StorageError(str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)) from error
             except DBAPIError as error:
                 raise StorageError(str(error.orig), error_code(error) == sqlite3.SQLITE_FULL) from error
             await asyncio.sleep(0.5)
 
     async def write(self, work: Callable[..., None], *args: Any) -> None:
-        self.begin_changes()
+        self.begin_writing()
         await self.io(work, *args)
 
     async def write_even_if_full(self, work: Callable[..., None], *args: Any) -> None:
@@ -94,32 +88,32 @@ class Ledger:
             await self.write(work, *args)
 
     async def update(self, job_ids: list[str], **values: Any) -> None:
-        await self.write_even_if_full(self.store.update, job_ids, values)
+        await self.write_even_if_full(self.records.update, job_ids, values)
 
-    async def tidy(self, job_id: str, keep: Keep) -> None:
+    async def clean_up(self, job_id: str, keep: Keep) -> None:
         """A file that cannot be removed does not hold the job up. The next start tries again."""
         with errors_logged("tidying", job_id):
-            await self.write(self.folder.tidy, job_id, keep)
+            await self.write(self.folder.clean_up, job_id, keep)
 
-    async def finish(self, record: Record) -> None:
+    async def finish(self, record: JobRecord) -> None:
         """A failed job's files go first, to make room for its row. A completed job's go last."""
         if not record.completed:
-            await self.tidy(record.id, "nothing")
+            await self.clean_up(record.id, "nothing")
         await self.update([record.id], **record.model_dump(include=ENDING_FIELDS))
         if record.completed:
-            await self.tidy(record.id, "video")
+            await self.clean_up(record.id, "video")
 
     async def erase(self, job_ids: list[str]) -> None:
         await self.write_even_if_full(self._erase, job_ids)
 
     def _erase(self, job_ids: list[str]) -> None:
         for job_id in job_ids:
-            self.folder.withdraw(job_id)  # first, since on a full disk that makes room for the row's removal
-        self.store.delete(job_ids)
+            self.folder.remove_video(job_id)  # first, since on a full disk that makes room for the row's removal
+        self.records.delete(job_ids)
         for job_id in job_ids:
-            self.folder.tidy(job_id, "nothing")
+            self.folder.clean_up(job_id, "nothing")
 
-    async def checked_content(self, record: Record, variant: Variant) -> Path:
+    async def checked_content(self, record: JobRecord, variant: Variant) -> Path:
         """The path of a completed job's file. Raises DamagedFile unless the file is whole."""
         path, checksums = self.folder.content(record.id, variant), record.file_checksums or {}
         try:
@@ -131,7 +125,7 @@ class Ledger:
         except DamagedFile as error:
             log.error("%s", error, extra={"job": record.id})
             raise
-        if self.changing.is_set():
+        if self.writable.is_set():
             with errors_logged("checksums", record.id):
-                await self.write(self.store.update, [record.id], {"file_checksums": checksums | {variant: checksum}})
+                await self.write(self.records.update, [record.id], {"file_checksums": checksums | {variant: checksum}})
         return path

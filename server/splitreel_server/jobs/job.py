@@ -10,19 +10,19 @@ from typing import Any
 
 from splitreel.request import ResolvedRequest
 from splitreel_server.metrics import JobStage
-from splitreel_server.storage.record import PartialStats, Record
+from splitreel_server.storage.record import JobRecord, PartialStats
 
 PROGRESS: dict[JobStage, tuple[int, int]] = {"text": (0, 0), "denoise": (0, 90), "decode": (90, 99), "encode": (99, 99)}
 
 
 @dataclass(eq=False)
 class Job:
-    record: Record
+    record: JobRecord
     request: ResolvedRequest
     attempt: "Attempt | None" = None
     started: bool = False
     ending: asyncio.Task[None] | None = None  # set once: the first end to be decided is the job's end
-    files: asyncio.Lock = field(default_factory=asyncio.Lock)
+    files_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def pixels(self) -> int:
@@ -38,7 +38,7 @@ class Job:
 @dataclass(eq=False)
 class Attempt:
     job: Job
-    abandon: Callable[[int], None]  # tells the worker to stop the attempt of this number
+    send_cancel: Callable[[int], None]  # tells the worker to stop the attempt of this number
     decode_estimate: float  # seconds, from the last video's rate
     earlier_seconds: dict[str, float]  # by stage, over the job's earlier attempts
     number: int = field(default_factory=itertools.count(1).__next__)
@@ -47,24 +47,24 @@ class Attempt:
     total: int = 1
     streamed_bytes: int = 0
     stream_hash: "hashlib._Hash" = field(default_factory=hashlib.sha256)
-    got_further: bool = False
+    made_progress: bool = False
     interrupted: bool = False
     _finished_stages: dict[str, float] = field(default_factory=dict)
     _stage_began: float | None = None  # None until the worker reports that it has begun
-    _began_at: int = 0
+    _done_at_start: int = 0
     _unit_seconds: float | None = None
 
     @property
-    def current(self) -> bool:
+    def is_current(self) -> bool:
         return not self.interrupted and self.job.ending is None
 
     def advance(self, stage: JobStage, done: int, total: int) -> None:
         now = time.monotonic()
         if stage != self.stage or self._stage_began is None:
             self._finished_stages = self._own_seconds()
-            self._stage_began, self._began_at, self._unit_seconds = now, done, None
-        elif stage != "text" and done > self._began_at:
-            self._unit_seconds = (now - self._stage_began) / (done - self._began_at)
+            self._stage_began, self._done_at_start, self._unit_seconds = now, done, None
+        elif stage != "text" and done > self._done_at_start:
+            self._unit_seconds = (now - self._stage_began) / (done - self._done_at_start)
         self.stage, self.done, self.total = stage, done, total
 
     def _own_seconds(self) -> dict[str, float]:

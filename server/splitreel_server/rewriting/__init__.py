@@ -1,1 +1,0 @@
-"""Turning plain text into the structured prompt that LingBot-Video was trained on."""
