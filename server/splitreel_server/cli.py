@@ -1,4 +1,4 @@
-"""The command line. Its options are made from the settings' own fields, so each is defined once."""
+"""Defines the command line. Its options are made from the fields of the settings, so each is defined once."""
 
 import inspect
 import os
@@ -29,14 +29,16 @@ def with_options(*models: type[BaseModel], only: Collection[str] = ()) -> Callab
 
     def option(name: str, model: type[BaseModel]) -> inspect.Parameter:
         field = model.model_fields[name]
-        many = get_origin(field.annotation) is tuple
-        kind: Any = list[str] if many else bool if bool in (field.annotation, *get_args(field.annotation)) else str
-        unset = field.is_required() or field.default is None or kind is bool
-        default = ",".join(field.default) if many else "" if unset else str(field.default)
+        default = None if field.is_required() else field.default
+        kind: Any = str
+        if get_origin(field.annotation) is tuple:
+            kind, default = list[str], ",".join(field.default) or None
+        elif bool in (field.annotation, *get_args(field.annotation)):
+            kind, default = bool, None
         described = typer.Option(
             help=field.description,
             metavar=None if kind is bool else "VALUE",
-            show_default=default or False,
+            show_default=False if default is None else str(default),
         )
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, described]
@@ -75,9 +77,11 @@ def generate(
     from splitreel_server.commands.generate import generate
 
     request = VideoRequest(prompt=prompt, **given(VideoSettings, options))
-    paths = output.expanduser(), save_latents and save_latents.expanduser()
-    rewriting = RewriterSettings(**with_environment(RewriterSettings, options) if options["prompt_rewriter"] else {})
-    generate(EngineOptions(**given(EngineOptions, options)), request, rewriting, *paths)
+    output, save_latents = output.expanduser(), save_latents and save_latents.expanduser()
+    rewriting = RewriterSettings()
+    if options["prompt_rewriter"]:  # The environment alone never sends a prompt to another server.
+        rewriting = RewriterSettings(**with_environment(RewriterSettings, options))
+    generate(EngineOptions(**given(EngineOptions, options)), request, rewriting, output, save_latents)
 
 
 @app.command()
@@ -188,7 +192,7 @@ def fail(message: str, status: int = 2) -> NoReturn:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that half-written files are removed
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # activations of gigabytes would leave gaps that a budget cannot spare
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # Large activations would otherwise fragment the GPU's memory.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))

@@ -1,4 +1,4 @@
-"""One line an event: JSON, or plain text on a terminal. Pass the job's id as `extra={"job": ...}`."""
+"""Configures the log. To name a job in an entry, pass `extra={"job": job_id}`."""
 
 import json
 import logging
@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 
 class LogFormatter(logging.Formatter):
+    """Writes each event as one line of JSON, or as plain text for a terminal."""
+
     def __init__(self, plain: bool) -> None:
         super().__init__()
         self.plain = plain
@@ -31,6 +33,6 @@ def configure() -> None:
 
 
 def configure_plain() -> None:
-    """For a command that a person is watching."""
+    """Logs bare messages, for a command that a person is watching."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("splitreel").setLevel(logging.INFO)

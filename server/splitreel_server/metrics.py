@@ -1,4 +1,4 @@
-"""What Prometheus scrapes. Every label's values are bounded by the routes, the model or the settings."""
+"""Defines the Prometheus metrics. Every label's values are bounded by the routes, the model or the settings."""
 
 import platform
 from collections import defaultdict
@@ -42,7 +42,7 @@ http_requests = Counter("splitreel_http_requests", "Requests answered.", ["metho
 http_seconds = Histogram("splitreel_http_seconds", "Until a response begins.", ["method", "route"], buckets=SECONDS)
 Info("splitreel_build", "Versions.").info({"version": splitreel.__version__, "python": platform.python_version()})
 
-# A counter that first appears at 1 shows no increase.
+# These start at 0, because Prometheus sees no increase in a counter that first appears at 1.
 finished.labels("completed", "")
 finished.labels("cancelled", "cancelled")
 for code in FAILURES:

@@ -1,4 +1,4 @@
-"""The options of `splitreel serve`."""
+"""Defines and checks the options of `splitreel serve`."""
 
 import base64
 import ipaddress
@@ -25,6 +25,8 @@ def is_loopback(host: str) -> bool:
 
 
 class RewriterSettings(Frozen):
+    """Holds the prompt rewriter's options, which `generate` also takes."""
+
     prompt_rewriter: HttpUrl | None = Field(
         None, repr=False, description="An OpenAI-compatible chat server that turns plain text into a JSON prompt."
     )
@@ -36,6 +38,8 @@ class RewriterSettings(Frozen):
 
 
 class ServeSettings(RewriterSettings, EngineOptions):
+    """Holds every option of `splitreel serve`. Each field becomes a flag and an environment variable."""
+
     host: str = Field("127.0.0.1", description="The address to listen on. Any but loopback needs an API key.")
     port: Port = Field(8000, description="0 picks a free port.")
     metrics_port: Port | None = Field(None, description="Also serve the metrics on this port, with no key.")
@@ -79,14 +83,14 @@ class ServeSettings(RewriterSettings, EngineOptions):
     @field_validator("api_key")
     @classmethod
     def _check_keys(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
-        if not keys or not all(map(API_KEY.fullmatch, keys)):  # the default, no keys, does not come through here
+        if not keys or not all(map(API_KEY.fullmatch, keys)):  # The default, no keys, is not validated.
             raise ValueError("a key must not be empty, and must be printable ASCII with no spaces")
         return keys
 
     @field_validator("cors_origins")
     @classmethod
     def _read_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
-        """Spelled as a browser sends them."""
+        """Spells each origin as a browser sends it: in lower case, with no default port or final slash."""
         origins = tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o.lower().rstrip("/")) for o in origins)
         for origin in origins:
             if not re.fullmatch(r"https?://[^/*\s]+", origin):
@@ -113,7 +117,7 @@ class ServeSettings(RewriterSettings, EngineOptions):
 
     @property
     def webhook_key(self) -> bytes:
-        """The secret as the openai package reads it: base64 after `whsec_`, and otherwise the text itself."""
+        """Gives the secret as the openai package reads it: base64 after `whsec_`, and otherwise the text itself."""
         secret = self.webhook_secret or ""
         try:
             return base64.b64decode(secret[6:], validate=True) if secret.startswith("whsec_") else secret.encode()

@@ -1,4 +1,4 @@
-"""Guards for background tasks, so that an error in one is logged and does not end the server."""
+"""Runs background tasks so that an error in one is logged and does not end the server."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,19 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 1
 
 
+def log_error(task: str, job_id: str | None = None) -> None:
+    """Logs and counts the exception that is being handled."""
+    metrics.task_errors.labels(task).inc()
+    log.exception("the %s task failed", task, extra={"job": job_id})
+
+
 @contextlib.contextmanager
 def errors_logged(task: str, job_id: str | None = None) -> Iterator[None]:
     """Logs and counts an exception in the block, and lets the caller continue."""
     try:
         yield
     except Exception:
-        metrics.task_errors.labels(task).inc()
-        log.exception("the %s task failed", task, extra={"job": job_id})
+        log_error(task, job_id)
 
 
 async def retry_until_done(task: str, work: Callable[[], Awaitable[None]], job_id: str | None = None) -> None:
@@ -30,9 +35,8 @@ async def retry_until_done(task: str, work: Callable[[], Awaitable[None]], job_i
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def repeat(task: str, work: Callable[[], Awaitable[None]], pause_seconds: float) -> None:
+async def repeat(task: str, work: Callable[[], Awaitable[None]], pause_seconds: float = 1) -> None:
     """Runs `work` for as long as the server does, with a pause after each run."""
     while True:
-        with errors_logged(task):
-            await work()
+        await retry_until_done(task, work)
         await asyncio.sleep(pause_seconds)

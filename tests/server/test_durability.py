@@ -121,7 +121,7 @@ def test_unfinished_jobs_are_not_given_to_another_model_or_dtype(checkpoint, tmp
         server.kill()
         for change in [("--model", checkpoint("wan2.1")), ("--dtype", "bfloat16")]:
             assert re.search("1 unfinished jobs .*demo, float32.* --on-model-change fail", refusal(server, *change))
-        server.start("--model", checkpoint("wan2.1"), "--on-model-change", "fail", ready=False)
+        server.start("--model", checkpoint("wan2.1"), "--on-model-change", "fail")
         assert server.job(unfinished)["error"]["code"] == "model_changed" and server.video(done) == video
 
 

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from data_folders import sql
 from server import PROMPT, QUICK, Server, until
 
 CHROMIUM = shutil.which("chromium")
@@ -311,6 +312,22 @@ def test_the_key_is_traded_for_a_cookie_and_kept_nowhere(keyed_sparse, visit):
         expect(page.get_by_label("API key")).to_be_visible()
         expect(page.locator("#gallery li")).to_have_count(0)
         assert page.context.cookies() == []
+
+
+def test_a_job_with_a_damaged_row_is_shown_beside_the_others_and_can_be_deleted(server, visit):
+    healthy, damaged = server.create(**QUICK), server.create(**QUICK)
+    server.await_end(damaged)
+    server.await_end(healthy)
+    sql(server.data, "UPDATE jobs SET request = '{' WHERE id = ?", damaged)
+    with visit(server) as page:
+        expect(page.locator("#gallery .prompt")).to_have_text(["A damaged job", PROMPT])
+        expect(page.locator("#curtain")).to_contain_text("row in the database is damaged")
+        expect(page.get_by_role("button", name="Reuse")).to_have_count(1)  # on the healthy job's tile
+        page.locator("#delete").click()
+        page.locator("#confirm").get_by_role("button", name="Delete").click()
+        expect(page.locator("#gallery .prompt")).to_have_text([PROMPT])
+        expect(page.locator("#reuse")).to_be_visible()
+    assert [job["id"] for job in listed(server)] == [healthy]
 
 
 def test_a_sparse_model_shows_its_experts_load(keyed_sparse, visit):

@@ -39,10 +39,12 @@ def test_a_start_that_is_refused_at_once_changes_nothing(checkpoint, tmp_path):
 
 
 @pytest.mark.long
-def test_a_start_that_the_worker_refuses_changes_nothing(tmp_path):
+def test_a_start_that_the_worker_refuses_changes_nothing(checkpoint, tmp_path):
     server = copy_old_folder(Server(tmp_path))
     before = contents(server.data)
     assert "the smallest that can is" in refusal(server, "--memory-budget", "1MiB")
+    another_model = ["--model", checkpoint("dense"), "--on-model-change", "fail"]
+    assert "the smallest that can is" in refusal(server, *another_model, "--memory-budget", "1MiB")
     assert contents(server.data) == before
 
 

@@ -1,1 +1,1 @@
-"""The HTTP interface: the OpenAI Videos API, and our additions to it."""
+"""Serves the HTTP interface: the OpenAI Videos API, and our additions to it."""

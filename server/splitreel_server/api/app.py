@@ -1,4 +1,4 @@
-"""The application: the video routes, the routes about the server itself, and errors in one form."""
+"""Builds the FastAPI application, with the routes about the server itself and about sessions."""
 
 import time
 from collections.abc import Callable

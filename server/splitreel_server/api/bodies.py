@@ -1,4 +1,4 @@
-"""Reading a request to make a video: JSON, multipart or form, in our fields or OpenAI's."""
+"""Reads a request to make a video from JSON or a form, in our fields or OpenAI's."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from splitreel.errors import RequestError
 from splitreel.request import NUMERIC, VideoRequest
-from splitreel.schema import describe, unique_keys
+from splitreel.schema import Model, describe, unique_keys
 from splitreel_server.api.errors import ApiError
 from splitreel_server.api.forms import read_multipart, read_urlencoded
 from splitreel_server.jobs.model import ServedModel
@@ -27,7 +27,7 @@ Metadata = Annotated[
 
 
 class CreateVideo(VideoRequest):
-    """A field left out takes the model card's value, which `/v1/models` shows."""
+    """Asks for a video. A field left out takes the model card's value, which `/v1/models` shows."""
 
     model: Annotated[str, Field(max_length=1000)] | None = None
     size: str | None = Field(None, description="Width x height, such as 832x480. The demo model draws only at 64x64.")
@@ -42,15 +42,16 @@ class CreateVideo(VideoRequest):
 
     @property
     def digest(self) -> str:
-        """Leaves unset fields out, so that it stays the same when a release adds one."""
+        """Hashes the request. Unset fields are left out, so the hash stays the same when a release adds a field."""
         return hashlib.sha256(json.dumps(self.model_dump(exclude_none=True), sort_keys=True).encode()).hexdigest()
 
     def request(self, model: ServedModel) -> VideoRequest:
+        """Translates OpenAI's `size` and `seconds` into the engine's fields."""
         if self.model not in (None, *model.names):
             raise RequestError(f"this server has no model {self.model!r}: it serves {model.names[0]!r}", "model")
         fields = self.model_dump(include=set(VideoRequest.model_fields))
 
-        def settle(name: str, value: int, source: str) -> None:
+        def set_field(name: str, value: int, source: str) -> None:
             if fields[name] not in (None, value):
                 raise RequestError(f"{source} means {name} {value}, which contradicts {name} {fields[name]}", source)
             fields[name] = value
@@ -59,15 +60,14 @@ class CreateVideo(VideoRequest):
             if not (size := SIZE.fullmatch(self.size.strip())):
                 raise RequestError("size must be a width and a height, such as 832x480", "size")
             for name, digits in zip(("width", "height"), size.groups(), strict=True):
-                settle(name, int(digits), "size")
+                set_field(name, int(digits), "size")
         if self.seconds is not None:
             fps = self.fps or model.card.defaults.fps or 1
-            settle("num_frames", model.card.nearest_frame_count(self.seconds * fps), "seconds")
-        request: VideoRequest = _validate(VideoRequest, fields)
-        return request
+            set_field("num_frames", model.card.nearest_frame_count(self.seconds * fps), "seconds")
+        return _validate(VideoRequest, fields)
 
 
-def _validate(kind: type[VideoRequest], fields: dict[str, Any]) -> Any:
+def _validate(kind: type[Model], fields: dict[str, Any]) -> Model:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -87,30 +87,26 @@ async def _body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _fields(request: Request, kind: str) -> Any:
-    body = await _body(request)
-    if kind == JSON:
-        return json.loads(body, object_pairs_hook=unique_keys)
-    read_form = read_multipart if kind == MULTIPART else read_urlencoded
-    return read_form(body, request.headers["content-type"])
-
-
 async def read_body(request: Request) -> CreateVideo:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind not in (JSON, MULTIPART, FORM):
         raise RequestError(f"Content-Type must be {JSON}, {MULTIPART} or {FORM}")
     if request.headers.get("content-encoding", "").lower() in COMPRESSIONS:
         raise RequestError("the body must not be compressed: send it with no Content-Encoding")
+    body = await _body(request)
     try:
-        fields = await _fields(request, kind)
+        if kind == JSON:
+            fields = json.loads(body, object_pairs_hook=unique_keys)
+        else:
+            read_form = read_multipart if kind == MULTIPART else read_urlencoded
+            fields = read_form(body, request.headers["content-type"])
     except (ValueError, RecursionError) as error:
         raise RequestError(f"the body is not valid {kind}: {error}") from error
     if not isinstance(fields, dict):
         raise RequestError("the body must be an object of fields")
     if fields.pop("input_reference", None) is not None:
         raise RequestError("input_reference is refused: this server makes video from text only", "input_reference")
-    body: CreateVideo = _validate(CreateVideo, fields)
-    return body
+    return _validate(CreateVideo, fields)
 
 
 EXAMPLES = {
@@ -119,8 +115,8 @@ EXAMPLES = {
 }
 SCHEMA = CreateVideo.model_json_schema()
 # The OpenAPI page fills a form's every box with an invented value, unless each has an example.
-BOXES = {name: field | {"example": ""} for name, field in SCHEMA["properties"].items()}
-BOXES["prompt"]["example"], BOXES["truncate_prompt"]["example"] = "a red circle moving left", False
-FORM_CONTENT = {"schema": SCHEMA | {"properties": BOXES}}
+FORM_FIELDS = {name: field | {"example": ""} for name, field in SCHEMA["properties"].items()}
+FORM_FIELDS["prompt"]["example"], FORM_FIELDS["truncate_prompt"]["example"] = "a red circle moving left", False
+FORM_CONTENT = {"schema": SCHEMA | {"properties": FORM_FIELDS}}
 CONTENT = {JSON: {"schema": SCHEMA, "examples": EXAMPLES}, MULTIPART: FORM_CONTENT, FORM: FORM_CONTENT}
 OPENAPI = {"requestBody": {"required": True, "content": CONTENT}}

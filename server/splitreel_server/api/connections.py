@@ -1,8 +1,8 @@
-"""The HTTP server that carries the application, and its limits on a connection.
+"""Runs the application in uvicorn, with limits on each connection.
 
 uvicorn limits neither the size of a request's headers nor the time that a request takes to arrive, and middleware
 sees a request only once its headers are in memory. So this file extends uvicorn's protocol class, which is not part of
-its public API.
+its public API. No other file imports uvicorn, and pyproject.toml bounds its version for this one.
 """
 
 import asyncio
@@ -16,10 +16,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from splitreel_server.api.errors import ApiError
 
-DRAIN_SECONDS = 2  # for responses to end when the server stops
+DRAIN_SECONDS = 2  # how long responses get to end when the server stops
 HEADER_SECONDS = 10
 BODY_SECONDS = 30
-MAX_HEADER_BYTES = 2**16  # with the URL
+MAX_HEADER_BYTES = 2**16  # including the URL
 MAX_PIPELINED = 100  # requests that wait behind the one being answered
 PIECE_BYTES = 2**12  # The limits are checked after each piece of this size.
 
@@ -112,6 +112,8 @@ class LimitedProtocol(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
+    """Runs uvicorn with those limits, and leaves signals and logging to the caller."""
+
     def __init__(self, app: ASGIApp) -> None:
         super().__init__(
             uvicorn.Config(

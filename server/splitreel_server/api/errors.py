@@ -1,4 +1,4 @@
-"""A refusal, in the form of the OpenAI API."""
+"""Answers every kind of error with an HTTP status and a body in the form of the OpenAI API."""
 
 import logging
 import math
@@ -24,6 +24,8 @@ TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_
 
 
 class ErrorDetail(BaseModel):
+    """Names an error's cause, and the parameter at fault if there is one."""
+
     message: str
     type: str
     param: str | None
@@ -31,10 +33,14 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorBody(BaseModel):
+    """Is the body of every response that reports an error."""
+
     error: ErrorDetail
 
 
 class ApiError(Exception):
+    """Refuses a request with this status, code and message."""
+
     def __init__(
         self, status: int, code: str, message: str, *, param: str | None = None, retry_after: int | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""API keys: reading the key file, and finding the caller that a key stands for."""
+"""Reads the API keys, and finds the caller that each stands for."""
 
 import errno
 import hashlib
@@ -24,7 +24,7 @@ QUOTA_FIELDS = ("weight", "max_queued", "daily_seconds")
 
 
 class KeyFields(Frozen):
-    """What may follow a key on its line. Each description completes an error message."""
+    """Holds the fields that may follow a key on its line. Each description completes an error message."""
 
     owner: Annotated[str, Field(pattern=r"^[\w.@+:/-]{1,128}$")] | None = Field(
         default=None, description="up to 128 letters, digits and . _ - + @ : /"
@@ -39,7 +39,7 @@ class KeyFields(Frozen):
 
 
 def key_digest(key: str) -> str:
-    """Keys are looked up by this, so the time that a lookup takes says nothing about them."""
+    """Hashes a key. Keys are looked up by their hash, so the time that a lookup takes says nothing about them."""
     return hashlib.sha256(key.encode()).hexdigest()
 
 
@@ -49,7 +49,7 @@ def bearer_digest(authorization: str) -> str | None:
 
 
 def _parse_line(key: str, *words: str) -> KeyFields:
-    """No error repeats any part of the line, since any part may be a key."""
+    """Reads the words of one line. No error repeats any of them, since any word may be a key."""
     known = KeyFields.model_fields
     if not API_KEY.fullmatch(key):
         raise ValueError("a key must be printable ASCII")
@@ -88,6 +88,8 @@ def parse_key_file(data: bytes) -> tuple[dict[int, tuple[str, KeyFields]], dict[
 
 
 class ApiKeys:
+    """Holds the keys that are accepted now, from --api-key and from the key file."""
+
     def __init__(self, given: tuple[str, ...], file: Path | None) -> None:
         self._given = {digest: KeyFields().caller(digest) for digest in map(key_digest, given)}
         for number, caller in enumerate(self._given.values(), 1):

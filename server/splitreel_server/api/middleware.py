@@ -1,4 +1,4 @@
-"""What every request passes through: who may ask, the count of answers, and their common headers."""
+"""Checks who sent each request, and counts the responses."""
 
 import re
 import time
@@ -51,7 +51,7 @@ class AccessGuard:
         return self._keys.callers.get(digest or "")
 
     def _is_foreign(self, request: HTTPConnection) -> bool:
-        """Whether a browser sent this for a page that is neither ours nor allowed."""
+        """Says whether a browser sent this for a page that is neither ours nor allowed."""
         headers = request.headers
         origin, site = headers.get("origin"), headers.get("sec-fetch-site")
         if origin in self._origins or site in ("same-origin", "none"):
@@ -63,6 +63,8 @@ class AccessGuard:
 
 
 class ResponseMetrics:
+    """Counts and times each response, and adds the headers that all responses share."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

@@ -1,4 +1,4 @@
-"""The cookies that the web page holds in place of a key.
+"""Issues the cookies that the web page holds in place of a key.
 
 A cookie is a random token. It counts only while the database has its digest, so signing out ends it for good.
 """
@@ -17,6 +17,8 @@ SESSIONS = sa.table("sessions", sa.column("token_digest"), sa.column("key_digest
 
 
 class Sessions:
+    """Opens, looks up and ends the sessions that the database holds."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage, self._database = storage, storage.database
         with self._database.required_to_start():

@@ -1,4 +1,4 @@
-"""Following a job as it runs. A follower pulls from the job's state or file, so a slow one holds nobody up."""
+"""Follows a job as it runs. Each client reads the job's state or file at its own pace, and holds nobody up."""
 
 import asyncio
 import contextlib
@@ -18,11 +18,11 @@ READ_BYTES = 2**16
 
 
 class StreamAborted(Exception):
-    """Raised through the server on purpose: only a broken connection tells a client that its video is not whole."""
+    """Is raised to make uvicorn break the connection, which alone tells a client that its video is not whole."""
 
 
 async def changes(jobs: JobQueue, record: JobRecord) -> AsyncIterator[JobRecord]:
-    """The job now and after each change, until it ends or the server stops."""
+    """Yields the job now and after each change, until it ends or the server stops."""
     job = jobs.active.get(record.id)
     while not jobs.closed:
         changed = jobs.next_change(record.id)
@@ -41,7 +41,7 @@ async def last_change(jobs: JobQueue, record: JobRecord) -> JobRecord:
 
 
 async def mp4_bytes(jobs: JobQueue, accepted: JobRecord) -> AsyncIterator[bytes]:
-    """One attempt's fragments from their start. It ends cleanly only once the job is complete."""
+    """Yields the fragmented MP4 of one attempt from its start. It ends cleanly only once the job is complete."""
     folder, job = jobs.storage.folder, jobs.active.get(accepted.id)
     file: IO[bytes] | None = None
     followed: Attempt | None = None

@@ -1,4 +1,4 @@
-"""The routes under /v1/videos."""
+"""Serves the routes under /v1/videos."""
 
 import asyncio
 from pathlib import Path
@@ -36,7 +36,7 @@ EVENT = {"type": "object", "properties": {"data": {"type": "string", "contentMed
 
 
 class ListQuery(Frozen):
-    """A parameter that is empty counts as left out, and one that is unknown is refused."""
+    """Holds a list's parameters. An empty one counts as left out, and an unknown one is refused."""
 
     after: str = Field("", pattern=f"^({ID_PATTERN})?$", description="A job's id.")
     limit: int = Field(20, ge=1, le=100)

@@ -1,4 +1,4 @@
-"""What clients are told."""
+"""Defines the JSON that clients receive."""
 
 from typing import Literal
 
@@ -14,6 +14,8 @@ from splitreel_server.storage.record import JobFailure, JobRecord, JobStatus, Pa
 
 
 class VideoJob(BaseModel):
+    """Describes a job with the fields of OpenAI's video object, and our own."""
+
     id: str
     object: Literal["video"] = "video"
     model: str
@@ -38,6 +40,8 @@ class VideoJob(BaseModel):
 
 
 class VideoList(BaseModel):
+    """Holds one page of jobs."""
+
     object: Literal["list"] = "list"
     data: list[VideoJob]
     has_more: bool
@@ -46,12 +50,16 @@ class VideoList(BaseModel):
 
 
 class Deleted(BaseModel):
+    """Confirms that a job has been deleted."""
+
     id: str
     object: Literal["video.deleted"] = "video.deleted"
     deleted: Literal[True] = True
 
 
 class ModelEntry(BaseModel):
+    """Describes the served model under one of its names."""
+
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -62,11 +70,15 @@ class ModelEntry(BaseModel):
 
 
 class ModelList(BaseModel):
+    """Lists the served model under each of its names."""
+
     object: Literal["list"] = "list"
     data: list[ModelEntry]
 
 
 class Status(BaseModel):
+    """Answers a health or readiness probe."""
+
     status: Literal["ok"] = "ok"
 
 

@@ -1,4 +1,4 @@
-"""`splitreel generate`: one video, with a progress bar."""
+"""`splitreel generate`: makes one video, with a progress bar."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ from splitreel_server.settings import RewriterSettings
 
 
 class ProgressBars(Observer):
+    """Shows a progress bar for each stage of a video."""
+
     def __init__(self, bars: Progress) -> None:
         self._bars = bars
         self._tasks: dict[Stage, TaskID] = {}
@@ -43,14 +45,14 @@ def progress_bars() -> Iterator[Observer]:
 def generate(
     options: EngineOptions, request: VideoRequest, rewriting: RewriterSettings, output: Path, latents: Path | None
 ) -> None:
-    """Whatever can be refused is refused before the model loads: the request, and paths that cannot be written."""
+    """Checks the request and the output paths before the model loads, and then makes and saves the video."""
     checkpoint = Checkpoint.open(options)
     check_mp4_name(output)
     if latents is not None and latents.resolve() == output.resolve():
         raise OptionError("--save-latents and --output name the same file")
     for path in filter(None, (output, latents)):
         with contextlib.suppress(InterruptedError), atomically(path):
-            raise InterruptedError  # only a trial: what is at the path stays
+            raise InterruptedError  # This only tests that the path can be written, and leaves it as it is.
 
     if rewriting.prompt_rewriter is not None:
         from splitreel_server.jobs.rewriter import PromptRewriter

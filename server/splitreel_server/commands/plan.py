@@ -1,4 +1,4 @@
-"""`splitreel plan`: whether a model fits a card, with no weights and no GPU."""
+"""`splitreel plan`: shows whether a model fits a GPU, and needs neither the weights nor the GPU."""
 
 from rich import box
 from rich.console import Console

@@ -1,4 +1,4 @@
-"""The API process: starting its parts, and stopping them in the right order."""
+"""`splitreel serve`: starts the parts of the API process, and stops them in the right order."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import get_args
 
@@ -22,7 +22,7 @@ from splitreel_server.api.app import create_app
 from splitreel_server.api.connections import HttpServer
 from splitreel_server.api.keys import ApiKeys
 from splitreel_server.api.streams import StreamAborted
-from splitreel_server.jobs import housekeeping, webhooks
+from splitreel_server.jobs.housekeeping import run_periodic_tasks
 from splitreel_server.jobs.model import ServedModel
 from splitreel_server.jobs.queue import JobQueue
 from splitreel_server.jobs.supervisor import Supervisor, WorkerState
@@ -37,16 +37,14 @@ from splitreel_server.workers.protocol import StartWorker
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS = 5  # for workers to send their state
-EXIT_SECONDS = 9
+SAVE_SECONDS = 5  # how long a stopping server waits for the workers to send their state
+EXIT_SECONDS = 9  # after which a stopping server exits, whatever it is doing
 
 
 def serve(settings: ServeSettings) -> None:
     logs.configure()
-    logging.getLogger("uvicorn.error").addFilter(
-        lambda r: not (r.exc_info and isinstance(r.exc_info[1], StreamAborted))
-    )
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client that follows a job holds a socket
+    logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each client that follows a job holds a socket.
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     keys = ApiKeys(settings.api_key, settings.api_key_file) if settings.needs_key else None
     model = ServedModel(settings)
@@ -62,13 +60,19 @@ def serve(settings: ServeSettings) -> None:
         storage.folder.close()
 
 
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], StreamAborted))
+
+
 def _start_messages(settings: ServeSettings, model: ServedModel, cluster: RayCluster | None) -> Iterator[StartWorker]:
     share = host_available() // settings.workers // len(model.options.devices)
     for index in range(settings.workers):
         devices = settings.worker_devices(index) if cluster is None else (cluster.device,) * settings.ranks
         options = model.options.model_copy(update={"devices": devices})
         start = StartWorker(options=options, index=index, save_every=settings.save_every)
-        yield start if cluster else start.model_copy(update={"neighbours": settings.workers, "host_share": share})
+        if cluster is None:
+            start.workers_on_host, start.host_memory_share = settings.workers, share
+        yield start
 
 
 async def _run(
@@ -77,10 +81,10 @@ async def _run(
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    listener = _listen(settings.host, settings.port)  # first, so that a server that cannot start fails no job
+    listener = _listen(settings.host, settings.port)
     metrics_listener = None if settings.metrics_port is None else _listen(settings.host, settings.metrics_port)
     jobs = JobQueue(storage, settings, model)
-    await jobs.adopt(None if settings.dtype == "auto" else settings.dtype)
+    jobs.check_model(None if settings.dtype == "auto" else settings.dtype)
     if not storage.database.upgrading:  # An upgrade waits for a worker, which may yet refuse the model.
         storage.begin_writing()
 
@@ -99,16 +103,16 @@ async def _run(
             tasks.create_task(exporter.serve([metrics_listener]))
             log.info("metrics on port %d", metrics_listener.getsockname()[1])
         workers = [tasks.create_task(each.run()) for each in supervisors]
-        chores = [tasks.create_task(_do_chores(jobs))]
+        periodic = [tasks.create_task(run_periodic_tasks(jobs))]
         if keys is not None:
-            chores.append(tasks.create_task(repeat("key file", keys.reload, pause_seconds=0.5)))
+            periodic.append(tasks.create_task(repeat("key file", keys.reload, pause_seconds=0.5)))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("serving %s at http://%s:%d", model.names[0], host, listener.getsockname()[1])
         log.info("%d unfinished jobs in %s", len(jobs.active), storage.folder.root)
 
         await stop.wait()
         log.info("stopping: unfinished jobs resume at the next start")
-        deadline = threading.Timer(EXIT_SECONDS, os._exit, [0])  # the data folder is whole whenever the process ends
+        deadline = threading.Timer(EXIT_SECONDS, os._exit, [0])  # The data folder is consistent at every moment.
         deadline.daemon = True
         deadline.start()
         jobs.close()
@@ -117,22 +121,8 @@ async def _run(
         if running := [task for task, each in zip(workers, supervisors, strict=True) if each.state != "waiting"]:
             await asyncio.wait(running, timeout=SAVE_SECONDS)
         http.should_exit = exporter.should_exit = True
-        for task in workers + chores:
+        for task in workers + periodic:
             task.cancel()
-
-
-async def _do_chores(jobs: JobQueue) -> None:
-    """Repeats each chore, whether it returned or failed. They all write, so they wait until that is allowed."""
-    settings = jobs.settings
-    chores: dict[str, Callable[[], Awaitable[None]]] = {
-        "reserve": partial(housekeeping.keep_reserve, jobs),
-        "progress": partial(housekeeping.save_stats, jobs),
-        "expiry": partial(housekeeping.expire_jobs, jobs),
-    }
-    if settings.webhook_url is not None:
-        chores["webhooks"] = partial(webhooks.deliver_forever, jobs, str(settings.webhook_url), settings.webhook_key)
-    await jobs.storage.writable.wait()
-    await asyncio.gather(*(repeat(name, chore, pause_seconds=1) for name, chore in chores.items()))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -146,7 +136,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _register_gauges(jobs: JobQueue, supervisors: list[Supervisor]) -> None:
-    """Gauges that are read at each scrape, from another thread."""
+    """Sets the functions that give the gauges' values. They are called at each scrape, from another thread."""
 
     def oldest_queued() -> float:
         first = [jobs.active.get(job_id) for job_id in jobs.waiting[:1]]
@@ -156,7 +146,7 @@ def _register_gauges(jobs: JobQueue, supervisors: list[Supervisor]) -> None:
         return sum(each.state == state for each in supervisors)
 
     metrics.jobs.labels("queued").set_function(lambda: len(jobs.waiting))
-    metrics.jobs.labels("in_progress").set_function(lambda: sum(bool(j.attempt) for j in list(jobs.active.values())))
+    metrics.jobs.labels("in_progress").set_function(lambda: len(jobs.running()))
     metrics.oldest_queued.set_function(oldest_queued)
     metrics.data_free.set_function(jobs.storage.folder.free_bytes)
     for state in get_args(WorkerState):

@@ -1,4 +1,4 @@
-"""The commands that make and examine sparse models."""
+"""`splitreel upcycle`, `train` and `routing`: make and examine sparse models."""
 
 import contextlib
 import json
@@ -20,15 +20,15 @@ from splitreel_server import logs
 from splitreel_server.commands.generate import progress_bars
 
 MEASURES = ("entropy", "confidence", "similarity", "dominance", "distinctiveness", "jitter", "striping")
-EXTRA = ("accelerate", "tensorboard", "matplotlib")
+TRAIN_EXTRA = ("accelerate", "tensorboard", "matplotlib")
 
 
 @contextlib.contextmanager
-def needing_the_extra() -> Iterator[None]:
+def requires_train_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in EXTRA:
+        if error.name not in TRAIN_EXTRA:
             raise
         raise OptionError(
             f"{error.name} is not installed: in Splitreel's folder, run pip install '.[train]'"
@@ -46,7 +46,7 @@ def upcycle(dense: str, out: Path, options: UpcycleOptions) -> None:
 
 
 def train(model: str, data: Path, out: Path, options: TrainOptions) -> None:
-    with needing_the_extra():
+    with requires_train_extra():
         from splitreel.training.train import train
 
     logs.configure_plain()
@@ -63,25 +63,25 @@ def routing(options: EngineOptions, request: VideoRequest, out: Path, regions: i
     resolved = checkpoint.resolve(request)
     if step is not None and step > resolved.num_inference_steps:
         raise OptionError(f"--step {step} is past the {resolved.num_inference_steps} steps")
-    with needing_the_extra():
+    with requires_train_extra():
         from splitreel.analysis import inspection, pictures
         from splitreel.checkpoints.writing import new_folder
         from splitreel.engine import Engine
 
     with new_folder(out) as folder:
         with Engine(options, resolved) as engine, progress_bars() as bars:
-            seen = inspection.inspect(engine, resolved, regions, bars)
-        if not seen.groups:
+            inspected = inspection.inspect(engine, resolved, regions, bars)
+        if not inspected.groups:
             raise OptionError("no step of this request reaches the sparse transformer: give more steps")
-        seen.video.save(folder / "video.mp4")
-        pictures.draw_experts(seen, step, folder / "experts.png")
-        pictures.draw_loads(seen, folder / "load.png")
-        pictures.draw_shares(seen, folder / "shares.png")
-        numbers = {"request": resolved.model_dump(), "groups": seen.groups, "shares": seen.shares}
+        inspected.video.save(folder / "video.mp4")
+        pictures.draw_experts(inspected, step, folder / "experts.png")
+        pictures.draw_loads(inspected, folder / "load.png")
+        pictures.draw_shares(inspected, folder / "shares.png")
+        numbers = {"request": resolved.model_dump(), "groups": inspected.groups, "shares": inspected.shares}
         (folder / "routing.json").write_text(json.dumps(numbers, indent=2))
 
     table = Table("Layer", "Group", *MEASURES, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for group in seen.groups:
+    for group in inspected.groups:
         layer = str(group["layer"]) if group["transformer"] == "transformer" else f"{group['layer']} low"
         table.add_row(
             layer, group["group"], *("-" if group[name] is None else f"{group[name]:.2f}" for name in MEASURES)

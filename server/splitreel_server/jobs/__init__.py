@@ -1,1 +1,1 @@
-"""Jobs: their rows, their files and their order."""
+"""Accepts jobs, queues them, gives them to workers and announces their ends. Files are reached through storage/."""

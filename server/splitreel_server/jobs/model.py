@@ -1,4 +1,4 @@
-"""The served model as the API process knows it: from its configuration and tokenizer, without torch."""
+"""Describes the served model to the API process, from its configuration and tokenizer, without torch."""
 
 import hashlib
 
@@ -13,9 +13,11 @@ from splitreel_server.storage.record import JobRecord
 
 
 class ServedModel:
+    """Checks requests against the model and the workers' memory, and holds the options that workers load it with."""
+
     def __init__(self, settings: ServeSettings) -> None:
         self._checkpoint = checkpoint = Checkpoint.open(settings)
-        self._planners: dict[int, list[Planner]] = {}  # each worker's, by rank
+        self._planners: dict[int, list[Planner]] = {}  # for each worker that has been ready, the planners of its ranks
         pinned = checkpoint.pinned(settings.model_copy(update={"devices": settings.worker_devices(0)}))
         # A prompt's words are checked when its job is accepted. A job that an earlier release accepted must still run.
         limits = checkpoint.card.limits.model_copy(update={"prompt_words": ()})
@@ -28,10 +30,10 @@ class ServedModel:
         own_name = settings.model if checkpoint.location.commit else checkpoint.location.folder.name
         self.names = list(dict.fromkeys([own_name, *settings.served_model_name]))
         self.rewriter = PromptRewriter(settings, checkpoint) if settings.prompt_rewriter else None
-        checkpoint.tokenizer.count("")  # a broken tokenizer stops the start, not the first request
+        checkpoint.tokenizer.count("")  # A broken tokenizer should stop the start, not the first request.
 
     def can_finish(self, record: JobRecord) -> bool:
-        """The demo is a part of Splitreel, so a demo job runs on whichever version of it is installed."""
+        """Says whether this model can run a stored job. A demo job runs on any version of the demo."""
         same_demo = self.demo_variant is not None and record.demo_variant == self.demo_variant
         return same_demo or self._checkpoint.same_model(record.fingerprint)
 
@@ -43,7 +45,7 @@ class ServedModel:
         return bool(self._planners)
 
     def resolve(self, request: VideoRequest) -> ResolvedRequest:
-        """Any worker may get the job, so it must fit the one with the least memory."""
+        """Fills in the defaults and checks the request. Any worker may get it, so it must fit the smallest budget."""
         resolved = self._checkpoint.resolve(request)
         if planners := list(self._planners.values()):
             plan_ranks(min(planners, key=lambda ranks: ranks[0].budget or 0), resolved)

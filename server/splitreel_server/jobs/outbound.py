@@ -1,4 +1,4 @@
-"""What the webhooks and the prompt rewriter share in calling another server."""
+"""Calls another HTTP server, for the webhooks and the prompt rewriter."""
 
 import re
 import ssl

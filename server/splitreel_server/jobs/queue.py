@@ -1,4 +1,4 @@
-"""The life of a job: accepted, waiting, with a worker, ended. Every change of state happens on the event loop."""
+"""Takes each job from its acceptance to its end. Every change of a job's state happens on the event loop."""
 
 import asyncio
 import bisect
@@ -28,6 +28,7 @@ from splitreel_server.tasks import errors_logged, retry_until_done
 log = logging.getLogger(__name__)
 
 CANCELLED = JobFailure(code="cancelled", message="the job was cancelled")
+MODEL_CHANGED = JobFailure(code="model_changed", message="the server was restarted with another model or dtype")
 CANCEL_SECONDS = 20  # how long a client waits for a cancel to reach the disk
 
 
@@ -40,22 +41,25 @@ class IdempotencyConflict(Exception):
 
 
 class JobQueue:
+    """Holds the unfinished jobs in memory, gives them to workers in order, and stores each change."""
+
     def __init__(self, storage: Storage, settings: ServeSettings, model: ServedModel) -> None:
         self.storage, self.settings, self._model = storage, settings, model
         self.dtype: str | None = None
         with storage.database.required_to_start():
             unfinished, newest = storage.records.unfinished(), storage.records.newest_id()
         self.active = {record.id: Job(record, record.request) for record in unfinished if record.request}
-        self.waiting = sorted(self.active)
+        self.waiting = sorted(self.active)  # the ids of the jobs that no worker has, with the next one first
         self.closed = False
-        self.decode_rate = 0.0  # seconds a pixel
+        self.decode_rate = 0.0  # the seconds per pixel that the last video took to decode
         self._damaged = [record.id for record in unfinished if record.request is None]
-        self._admission = asyncio.Lock()
+        self._admission = asyncio.Lock()  # held while a job is accepted
         self._arrival = asyncio.Event()
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
-        self._clock = int(newest[6:20], 16) if newest else 0
+        self._clock = int(newest[6:20], 16) if newest else 0  # the time in the newest id, in microseconds
 
     def latest(self, job_id: str) -> JobRecord | None:
+        """Returns the job's present record, from memory if it is unfinished and otherwise from the database."""
         if job_id in self.active:
             return self.active[job_id].record
         record = self.storage.records.get(job_id)
@@ -71,28 +75,31 @@ class JobQueue:
             return "in_progress"
         return "completed" if record.error is None else "failed"
 
-    async def search(self, search: JobFilter, after: str | None, limit: int) -> list[JobRecord]:
-        """The rows are read on another thread, so each job is checked again against its present state."""
+    async def search(self, wanted: JobFilter, after: str | None, limit: int) -> list[JobRecord]:
+        """Returns a page of jobs. Rows are read on another thread, so each job's status is checked again afterwards."""
         found: list[JobRecord] = []
         while len(found) < limit:
-            running = [job_id for job_id, job in self.active.items() if job.attempt]
-            rows = await self.storage.records.page(search, after, limit, running)
+            rows = await self.storage.records.page(wanted, after, limit, list(self.running()))
             for row in rows:
                 record = self.latest(row.id) if row.finished_at is None else row
-                if record is not None and search.status in (None, self.status(record)):
+                if record is not None and wanted.status in (None, self.status(record)):
                     found.append(record)
             if len(rows) < limit:
                 break
             after = rows[-1].id
         return found[:limit]
 
+    def running(self) -> dict[str, Attempt]:
+        """Returns the attempts that workers have, by job id. The metrics call this from another thread."""
+        return {job.record.id: attempt for job in list(self.active.values()) if (attempt := job.attempt)}
+
     def position(self, job_id: str) -> int | None:
-        """1 for the job that goes next."""
+        """Returns a waiting job's place in the queue, which is 1 for the job that goes next."""
         index = bisect.bisect_left(self.waiting, job_id)
         return index + 1 if self.waiting[index : index + 1] == [job_id] else None
 
     def next_change(self, job_id: str) -> asyncio.Event:
-        """Take this before looking at the job, and wait on it afterwards. It is also set when the queue closes."""
+        """Returns an event that is set when the job changes or the queue closes. Take it before looking at the job."""
         return self._changes.setdefault(job_id, asyncio.Event())
 
     def notify(self, *job_ids: str) -> None:
@@ -107,28 +114,34 @@ class JobQueue:
         self.closed = True
         self.notify(*list(self._changes))
 
-    async def adopt(self, dtype: str | None) -> None:
-        """Settles what runs the jobs. Another model or dtype would give unfinished jobs the wrong video."""
-        async with self._admission:
-            others = [
-                job
-                for job in self.active.values()
-                if not self._model.can_finish(job.record) or (dtype and job.record.dtype not in (None, dtype))
-            ]
-            if others and self.settings.on_model_change == "refuse":
-                record = others[0].record
-                raise OptionError(
-                    f"{len(others)} unfinished jobs belong to another model or dtype ({record.model}, "
-                    f"{record.dtype or 'auto'}): serve that until they end, or give --on-model-change fail"
-                )
-            changed = JobFailure(code="model_changed", message="the server was restarted with another model or dtype")
-            await asyncio.gather(*(self.end(job, changed) for job in others))
-            self.dtype = dtype
+    def check_model(self, dtype: str | None) -> None:
+        """Refuses the start if unfinished jobs need another model or dtype, unless they may be failed instead.
+
+        `dtype` is None while `auto` has not been settled by a worker. This stores nothing.
+        """
+        if self.settings.on_model_change == "refuse" and (others := self._incompatible_jobs(dtype)):
+            record = others[0].record
+            raise OptionError(
+                f"{len(others)} unfinished jobs belong to another model or dtype ({record.model}, "
+                f"{record.dtype or 'auto'}): serve that until they end, or give --on-model-change fail"
+            )
+        self.dtype = dtype
+
+    def _incompatible_jobs(self, dtype: str | None) -> list[Job]:
+        return [
+            job
+            for job in self.active.values()
+            if not self._model.can_finish(job.record) or (dtype and job.record.dtype not in (None, dtype))
+        ]
 
     async def confirm_start(self) -> None:
-        """A worker is ready, so the start can no longer be refused, and what it has settled can be stored."""
+        """Fails the jobs that cannot run here, and stores the dtype of the others.
+
+        This waits until a worker has accepted the model, so that a start that is refused loses no job.
+        """
         self.storage.begin_writing()
         async with self._admission:
+            await asyncio.gather(*(self.end(job, MODEL_CHANGED) for job in self._incompatible_jobs(self.dtype)))
             if unsettled := [job for job in self.active.values() if job.record.dtype is None]:
                 await self.storage.update([job.record.id for job in unsettled], dtype=self.dtype)
                 for job in unsettled:
@@ -140,7 +153,7 @@ class JobQueue:
             metrics.finished.labels("failed", DAMAGED.code).inc()
 
     def replay(self, caller: Caller, idempotency_key: str | None, body_digest: str) -> JobRecord | None:
-        """The job that this caller has already made with the key."""
+        """Returns the job that this caller has already made with the idempotency key, if there is one."""
         if not idempotency_key:
             return None
         for owner in caller.owners:
@@ -160,7 +173,7 @@ class JobQueue:
     async def submit(
         self, caller: Caller, request: ResolvedRequest, idempotency_key: str | None, body_digest: str, **fields: Any
     ) -> JobRecord:
-        """`fields` are the other fields of the record that come from the client."""
+        """Stores a new job and queues it. `fields` are the record's other fields that come from the client."""
         async with self._admission:
             if record := self.replay(caller, idempotency_key, body_digest):
                 return record
@@ -178,7 +191,7 @@ class JobQueue:
                 body_digest=body_digest if idempotency_key else None,
                 **fields,
             )
-            self.active[record.id] = job = Job(record, request)  # a list may show the row before the insert returns
+            self.active[record.id] = job = Job(record, request)  # A list may show the row before the insert returns.
             async with job.files_lock:
                 try:
                     await self.storage.write(self.storage.records.insert, record)
@@ -203,17 +216,17 @@ class JobQueue:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._arrival.wait()
-        job = self.active[self.waiting[0]]
+        job = self.active[self.waiting.pop(0)]
         if not job.started:
+            job.started = True
             metrics.queue_seconds.observe(time.time() - job.record.created_at)
         earlier_seconds = job.record.stats["seconds"] if job.record.stats else {}
-        job.started, job.attempt = True, Attempt(job, send_cancel, self.decode_rate * job.pixels, earlier_seconds)
-        del self.waiting[0]
+        job.attempt = Attempt(job, send_cancel, self.decode_rate * job.pixels, earlier_seconds)
         self._notify_unfinished()
         return job.attempt
 
     def end(self, job: Job, error: JobFailure | None, announce: bool = True, **fields: Any) -> asyncio.Task[None]:
-        """Decides the job's end at once, unless it has one. The task is done when that is on disk."""
+        """Ends the job at once, unless it has ended already. The returned task is done when the end is on disk."""
         if job.ending is None:
             if position := self.position(job.record.id):
                 del self.waiting[position - 1]
@@ -237,7 +250,7 @@ class JobQueue:
             _report_end(ended)
 
     async def cancel(self, record: JobRecord, announce: bool = True) -> JobRecord:
-        """A job that has ended stays as it is."""
+        """Cancels the job and returns its record. A job that has ended stays as it is."""
         if (job := self.active.get(record.id)) is None:
             return self.latest(record.id) or record
         written, _ = await asyncio.wait([self.end(job, CANCELLED, announce)], timeout=CANCEL_SECONDS)

@@ -1,9 +1,8 @@
-"""Asking an OpenAI-compatible chat server for a structured prompt."""
+"""Asks an OpenAI-compatible chat server to turn plain text into the JSON prompt that a model needs."""
 
 import asyncio
 import json
 import logging
-from typing import Any
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -26,14 +25,16 @@ ROUTE = "/chat/completions"
 
 
 class RewriterError(GenerationError):
-    """Its message holds nothing of the URL or of the server's answer, either of which may hold a key."""
+    """The rewriter gave no prompt. The message leaves out its URL and its answer, since either may hold a key."""
 
     def __init__(self, cause: str, pause: float | None = None) -> None:
         super().__init__(f"the prompt rewriter {cause}", "rewriter_failed")
-        self.pause = pause  # before it is worth asking again; None if it never is
+        self.pause = pause  # the seconds to wait before asking again; None if that would not help
 
 
 class PromptRewriter:
+    """Has a chat model fill in the family's prompt schema, and asks it again if its answer is not valid."""
+
     def __init__(self, settings: RewriterSettings, checkpoint: Checkpoint) -> None:
         if checkpoint.family.prompt_schema is None:
             raise OptionError("--prompt-rewriter is for models that need JSON prompts, and this one takes plain text")
@@ -44,7 +45,7 @@ class PromptRewriter:
         self._tls = httpx.create_ssl_context()
 
     async def rewrite(self, request: VideoRequest) -> VideoRequest:
-        """A prompt that is JSON already is left as it is."""
+        """Returns the request with a JSON prompt. A prompt that is JSON already is left as it is."""
         if not is_plain_text(request.prompt):
             return request
         resolved, limit = self._card.resolve(request), self._settings.prompt_rewriter_timeout
@@ -79,8 +80,9 @@ class PromptRewriter:
 
     async def _ask(self, client: httpx.AsyncClient, messages: list[dict[str, str]]) -> str:
         model, key = self._settings.prompt_rewriter_model, self._settings.prompt_rewriter_key
-        body: dict[str, Any] = {"messages": messages} | ({"model": model} if model else {})
-        headers, data = {"Authorization": f"Bearer {key}"} if key else {}, bytearray()
+        body = {"messages": messages, "model": model} if model else {"messages": messages}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        data = bytearray()
         try:
             async with client.stream("POST", self._url, json=body, headers=headers) as reply:
                 if not reply.is_success:
@@ -121,7 +123,7 @@ def _refusal(reply: httpx.Response) -> RewriterError:
 
 
 def _read_prompt(answer: str, schema: type[BaseModel]) -> str:
-    """Chat models put their thoughts, a sentence or a fence around what they were asked for."""
+    """Finds and checks the JSON in an answer. Chat models put reasoning, a sentence or a code fence around it."""
     text = answer.rpartition("</think>")[2]
     try:
         value, _ = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))

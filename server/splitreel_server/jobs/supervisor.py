@@ -1,4 +1,4 @@
-"""Keeping one worker running and fed, and passing what it reports to the queue."""
+"""Keeps one worker running, gives it jobs from the queue, and records what it reports."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from splitreel_server.jobs.model import ServedModel
 from splitreel_server.jobs.queue import JobQueue
 from splitreel_server.settings import ServeSettings
 from splitreel_server.storage.record import JobFailure
-from splitreel_server.tasks import errors_logged
+from splitreel_server.tasks import log_error
 from splitreel_server.workers import protocol
 from splitreel_server.workers.link import WorkerLink, WorkerLost
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 WorkerState = Literal["waiting", "loading", "idle", "busy", "down"]
 Launch = Callable[[], contextlib.AbstractAsyncContextManager[WorkerLink]]
-SILENCE_SECONDS = 30  # a live process sends heartbeats even while its job is stuck
+SILENCE_SECONDS = 30  # A live process sends heartbeats even while its job is stuck.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60
 
 
@@ -39,13 +39,16 @@ def is_hung(heartbeat: protocol.WorkerHeartbeat, device: str, settings: ServeSet
 
 
 class Supervisor:
+    """Runs one worker, and starts it again after a growing pause whenever it dies or hangs."""
+
     def __init__(
         self, jobs: JobQueue, model: ServedModel, start: protocol.StartWorker, launch: Launch, tasks: asyncio.TaskGroup
     ) -> None:
-        self.jobs, self._model, self._start, self._launch, self._tasks = jobs, model, start, launch, tasks
+        self._jobs, self._model, self._start, self._launch, self._tasks = jobs, model, start, launch, tasks
         self._recorder = AttemptRecorder(jobs)
         self.peers: list[Supervisor] = []
-        self._waiting = self._refused = False
+        self._waiting = False  # whether the launch is under way, which on Ray lasts until a node has room
+        self._refused = False  # whether a worker has refused the model or the options
         self._link: WorkerLink | None = None
         self._devices: list[str] | None = None  # set while the worker is ready
         self._attempt: Attempt | None = None
@@ -59,16 +62,18 @@ class Supervisor:
     def state(self) -> WorkerState:
         if self._link is None:
             return "waiting" if self._waiting else "down"
-        return "loading" if self._devices is None else "idle" if self._attempt is None else "busy"
+        if self._devices is None:
+            return "loading"
+        return "idle" if self._attempt is None else "busy"
 
     def stop(self) -> None:
-        """`run` returns once the worker has sent its job's state and left."""
+        """Asks the worker to send its job's state and exit, after which `run` returns."""
         self._stopped.set()
         if self._link is not None:
             self._link.send(protocol.StopWorker())
 
     async def run(self) -> None:
-        """Raises only OptionError, when the model or the options are such that no worker can run."""
+        """Runs workers until `stop`. Raises OptionError if no worker can run with this model and these options."""
         while not self._stopped.is_set():
             cause = await self._run_worker()
             attempt, self._attempt, self._waiting = self._attempt, None, False
@@ -86,28 +91,31 @@ class Supervisor:
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
     async def _run_worker(self) -> str:
-        """Starts a worker and drives it until it ends. Gives the cause of its end."""
+        """Starts a worker, handles its messages until it ends, and returns the cause of its end."""
         self._waiting, self._blameless = True, False
-        refusal: OptionError | None = None
-        with errors_logged("supervisor"):
-            try:
-                async with self._launch() as link:
-                    self._waiting = False
-                    await self._handle_messages(link)
-            except (WorkerLost, OSError) as error:
+        try:
+            async with self._launch() as link:
+                self._waiting = False
+                await self._handle_messages(link)
+        except (WorkerLost, OSError) as error:
+            return str(error)
+        except OptionError as error:
+            self._refused = True
+            if self._another_node_may_work():
                 return str(error)
-            except OptionError as error:
-                self._refused, refusal = True, error
-        if refusal is None:
-            return "the server failed to drive the worker, and its log has the cause"
-        # One node that is set up wrongly must not stop the others.
-        hope = self._model.has_been_ready or not all(each._refused or each._waiting for each in self.peers)
-        if not (self.jobs.settings.ray and hope):
-            raise refusal
-        return str(refusal)
+            raise
+        except Exception:
+            log_error("supervisor")
+        return "the server failed to drive the worker, and its log has the cause"
+
+    def _another_node_may_work(self) -> bool:
+        """On Ray, one node that is set up wrongly must not stop the others."""
+        if self._jobs.settings.ray is None:
+            return False
+        return self._model.has_been_ready or not all(peer._refused or peer._waiting for peer in self.peers)
 
     async def _handle_messages(self, link: WorkerLink) -> None:
-        """Ends only by raising."""
+        """Loops until the worker is lost or refuses to start, and then raises WorkerLost or OptionError."""
         self._link = link
         sending: asyncio.Task[None] | None = None
         try:
@@ -119,11 +127,12 @@ class Supervisor:
                         sending = asyncio.create_task(self._send_jobs(link))
                     case protocol.WorkerFailed():
                         self._blameless = event.blameless
-                        raise (OptionError if event.permanent and not self._was_ready else WorkerLost)(
-                            event.cause + (link.location and f" (a worker{link.location})")
-                        )
+                        cause = f"{event.cause} (a worker{link.location})" if link.location else event.cause
+                        if event.permanent and not self._was_ready:
+                            raise OptionError(cause)
+                        raise WorkerLost(cause)
                     case protocol.WorkerHeartbeat() if self._devices and is_hung(
-                        event, self._devices[0], self.jobs.settings
+                        event, self._devices[0], self._jobs.settings
                     ):
                         raise WorkerLost(f"the worker made no progress for {event.stalled_seconds:.0f} s")
                     case protocol.AttemptEvent() if self._attempt and self._attempt.number == event.attempt:
@@ -136,8 +145,9 @@ class Supervisor:
                 sending.cancel()
 
     async def _receive(self, link: WorkerLink) -> Message:
-        pick = max if self._devices is None else min  # loading libraries holds the interpreter's lock for long
-        limit = pick(SILENCE_SECONDS, self.jobs.settings.hang_timeout)
+        limit = min(SILENCE_SECONDS, self._jobs.settings.hang_timeout)
+        if self.state == "loading":  # Importing a large library holds the GIL, which delays the heartbeats.
+            limit = max(SILENCE_SECONDS, self._jobs.settings.hang_timeout)
         try:
             async with asyncio.timeout(limit):
                 return await link.receive()
@@ -145,18 +155,19 @@ class Supervisor:
             raise WorkerLost(f"the worker was silent for {limit:g} s") from error
 
     async def _accept_worker(self, ready: protocol.WorkerReady, location: str) -> None:
-        if ready.fingerprint != self._model.fingerprint or self.jobs.dtype not in (None, ready.dtype):
+        if ready.fingerprint != self._model.fingerprint or self._jobs.dtype not in (None, ready.dtype):
             raise OptionError("the model's files or the devices have changed under the server: start it again")
-        await self.jobs.adopt(ready.dtype)
-        await self.jobs.confirm_start()
+        self._jobs.check_model(ready.dtype)
+        await self._jobs.confirm_start()
         self._model.report_budget(self._start.index, ready.devices[0], ready.dtype, ready.budget)
         log.info("worker %d is ready on %s%s", self._start.index, ",".join(ready.devices), location)
-        prefix = f"worker{self._start.index}/" if location else ""  # not the node's name, which changes without bound
+        # These become labels of a metric. Node names would make the number of labels grow without bound.
+        prefix = f"worker{self._start.index}/" if location else ""
         self._devices, self._was_ready = [prefix + device for device in ready.devices], True
 
     async def _send_jobs(self, link: WorkerLink) -> None:
         while True:
-            self._attempt = attempt = await self.jobs.take(
+            self._attempt = attempt = await self._jobs.take(
                 lambda number: link.send(protocol.CancelAttempt(attempt=number))
             )
             job, state = attempt.job, await self._recorder.load_state(attempt)
@@ -173,7 +184,7 @@ class Supervisor:
         match event:
             case protocol.StageProgress():
                 attempt.advance(event.stage, event.done, event.total)
-                self.jobs.notify(attempt.job.record.id)
+                self._jobs.notify(attempt.job.record.id)
                 if event.stage == "denoise" and event.seconds is not None:
                     metrics.step_seconds.observe(event.seconds)
             case protocol.SavedState():
@@ -187,7 +198,7 @@ class Supervisor:
                         metrics.device_memory.labels(device).set(peak)
                     self._tasks.create_task(self._recorder.complete(attempt, event.stats))
                 elif event.error is not None and attempt.is_current:
-                    self.jobs.end(attempt.job, event.error)
+                    self._jobs.end(attempt.job, event.error)
                 self._attempt, self._pause = None, FIRST_PAUSE_SECONDS
                 if not event.worker_leaves:
                     self._free.set()

@@ -20,6 +20,7 @@ from splitreel_server.jobs.outbound import new_client, retry_after
 from splitreel_server.jobs.queue import JobQueue
 from splitreel_server.storage.errors import StorageError
 from splitreel_server.storage.record import JobRecord
+from splitreel_server.tasks import repeat
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +36,16 @@ STORAGE_PAUSE_SECONDS = 10
 
 
 class DeliveryFailure(NamedTuple):
+    """Says why the receiver did not take a webhook."""
+
     cause: str
     status: int | None = None
     retry_after: float | None = None
 
 
-async def deliver_forever(jobs: JobQueue, url: str, key: bytes) -> None:
+async def deliver_forever(jobs: JobQueue) -> None:
     async with new_client() as client:
-        sender = WebhookSender(jobs, client, url, key)
-        while True:
-            await sender.deliver_due()
-            await asyncio.sleep(POLL_SECONDS)
+        await repeat("webhooks", WebhookSender(jobs, client).deliver_due, POLL_SECONDS)
 
 
 def retry_pause(earlier_tries: int, asked_for: float | None) -> float:
@@ -55,8 +55,11 @@ def retry_pause(earlier_tries: int, asked_for: float | None) -> float:
 
 
 class WebhookSender:
-    def __init__(self, jobs: JobQueue, client: httpx.AsyncClient, url: str, key: bytes) -> None:
-        self._jobs, self._client, self._url, self._signer = jobs, client, url, Webhook(key)
+    """Sends the webhooks that are due, and stores when to try each failed one again."""
+
+    def __init__(self, jobs: JobQueue, client: httpx.AsyncClient) -> None:
+        self._jobs, self._client = jobs, client
+        self._url, self._signer = str(jobs.settings.webhook_url), Webhook(jobs.settings.webhook_key)
         self._disabled = False
         self._paused_until = 0.0  # on the monotonic clock
 

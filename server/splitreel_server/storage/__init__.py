@@ -1,1 +1,1 @@
-"""What the server keeps on disk: the job database, and the data folder."""
+"""Keeps jobs on disk: their rows in the job database, and their files in the data folder."""

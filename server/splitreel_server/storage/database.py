@@ -1,4 +1,4 @@
-"""The connections to SQLite, in WAL mode, and the upgrade of an older database.
+"""Connects to SQLite, in WAL mode, and upgrades an older database.
 
 A read by key takes microseconds and never waits for a writer, so it runs on the event loop. A write waits for the
 disk, so it belongs on another thread.
@@ -28,13 +28,13 @@ RESTORE_ADVICE = "restore it from a backup, or give another --data-dir. Nothing 
 
 
 class Database:
-    """An upgrade stays in an open transaction until `commit_upgrade`, so that a refused start changes nothing."""
+    """Holds the connections. An upgrade waits for `commit_upgrade`, so that a refused start changes nothing."""
 
     def __init__(self, path: Path, may_be_new: bool) -> None:
         self.path = path
         lost = OptionError(f"{path} is missing or empty, but its folder holds jobs' files: {RESTORE_ADVICE}")
         if not may_be_new and not (path.is_file() and path.stat().st_size):
-            raise lost  # before SQLite opens it, which would discard the write-ahead log
+            raise lost  # Opening it would make SQLite discard the write-ahead log.
         if not path.exists():
             path.touch(0o600)
         url = sa.URL.create("sqlite", database=str(path))
@@ -56,7 +56,7 @@ class Database:
 
     @contextlib.contextmanager
     def required_to_start(self) -> Iterator[None]:
-        """For the steps that the server cannot start without."""
+        """Turns a database error in the block into a refusal to start."""
         try:
             yield
         except sa.exc.DBAPIError as error:
@@ -88,7 +88,7 @@ class Database:
 
     @property
     def reader(self) -> sa.Connection:
-        """The connection for the event loop. Only the writer can see an upgrade that is not yet committed."""
+        """Gives the connection for the event loop. Only the writer can see an upgrade that is not yet committed."""
         return self._writer if self.upgrading else self._reader
 
     async def scan(self, read: Callable[[sa.Connection], T]) -> T:
@@ -113,13 +113,13 @@ class Database:
                 raise
 
     def truncate_log(self) -> None:
-        """The write-ahead log takes space, and keeps old copies of rows. On a full disk this may have to wait."""
+        """Empties the write-ahead log, which takes space and keeps deleted rows. On a full disk it may do nothing."""
         with self._write_lock, contextlib.suppress(sa.exc.OperationalError):
             self._writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
 
 
 def error_code(error: sa.exc.DBAPIError) -> int:
-    """SQLite's primary result code, which is the low byte of the extended one."""
+    """Returns SQLite's primary result code, which is the low byte of the extended one."""
     return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
 
 
@@ -130,7 +130,7 @@ def _configure(connection: sqlite3.Connection, _pool_entry: Any) -> None:
 
 
 def _text_or_bytes(data: bytes) -> str | bytes:
-    """By default, one value that is not UTF-8 would fail the whole query."""
+    """Keeps a value that is not UTF-8 as bytes. By default, one such value would fail the whole query."""
     try:
         return data.decode()
     except UnicodeDecodeError:

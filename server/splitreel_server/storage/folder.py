@@ -1,10 +1,10 @@
-"""The data folder.
+"""Reads and writes the files of the data folder, which holds:
 
-jobs.sqlite3   the jobs
+jobs.sqlite3   the job database
 videos/ID/     a completed job's files, which appear together by a rename
-work/ID/       a running job's state and stream. It also marks a job whose files may disagree with its row,
-               so that start-up tidies only those, however many videos there are
-reserve        a few megabytes, given up when the disk fills so that jobs can still be failed and deleted
+work/ID/       a running job's state and stream. Only a job with this folder can have files that disagree with its
+               row, so a start cleans up only those jobs, however many videos there are
+reserve        a few megabytes that are freed when the disk fills, so that jobs can still be failed and deleted
 """
 
 import contextlib
@@ -27,6 +27,8 @@ RESERVE_BYTES = 2**22
 
 
 class DataFolder:
+    """Holds the jobs' files, and a lock that keeps a second server out of the folder."""
+
     def __init__(self, root: Path, min_free: int | None) -> None:
         self.root = root = root.expanduser().absolute()
         self.database, self._reserve = root / "jobs.sqlite3", root / "reserve"
@@ -34,7 +36,7 @@ class DataFolder:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = (root / "lock").open("a")
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # released however this process ends
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The kernel releases it when this process ends.
         except BlockingIOError as error:
             raise OptionError(f"another server is using {root}: stop it, or give another --data-dir") from error
         self.min_free = min(2**30, shutil.disk_usage(root).total // 20) if min_free is None else min_free
@@ -43,7 +45,7 @@ class DataFolder:
         self._lock.close()
 
     def holds_jobs(self) -> bool:
-        """Whether any file besides the database shows that jobs have been stored here."""
+        """Says whether any file besides the database shows that jobs have been stored here."""
         log = self.database.with_name(f"{self.database.name}-wal")
         only_the_log_is_left = _size(log) > 0 and _size(self.database) == 0
         names = (path.name for folder in ("work", "videos") for path in (self.root / folder).iterdir())
@@ -57,7 +59,7 @@ class DataFolder:
 
     def keep_reserve(self) -> None:
         if not self._reserve.exists() and self.free_bytes() >= self.min_free + 2 * RESERVE_BYTES:
-            with contextlib.suppress(OSError):  # the disk has filled again, and the next call will try again
+            with contextlib.suppress(OSError):  # The disk has filled again. The next call will retry.
                 self._reserve.write_bytes(bytes(RESERVE_BYTES))
 
     def release_reserve(self) -> None:
@@ -82,7 +84,7 @@ class DataFolder:
         self._work(job_id).mkdir(0o700, parents=True, exist_ok=True)
 
     def remove_video(self, job_id: str) -> None:
-        """Removes a job's video and marks the job, without needing any free space."""
+        """Removes a job's video and leaves an empty work folder, which marks the delete. This needs no free space."""
         video = self.content(job_id, "video").parent
         if video.exists():
             work = self._work(job_id)
@@ -134,8 +136,11 @@ class DataFolder:
         if keep != "video":
             _remove(self.content(job_id, "video").parent)
         work, state = self._work(job_id), self._state(job_id)
-        for path in set(work.iterdir()) - {state} if keep == "state" and state.is_file() else [work]:
-            _remove(path)
+        if keep == "state" and state.is_file():
+            for path in set(work.iterdir()) - {state}:
+                _remove(path)
+        else:
+            _remove(work)
 
 
 def _size(path: Path) -> int:

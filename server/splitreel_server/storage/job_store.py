@@ -1,4 +1,4 @@
-"""The queries on the jobs table. A damaged row is read as a failed job, and affects no other."""
+"""Queries the jobs table. A damaged row is read as a failed job, and affects no other."""
 
 import logging
 import re
@@ -24,6 +24,8 @@ HAS_VALID_ID = JOBS.c.id.op("GLOB", is_comparison=True)("video_" + "[0-9a-f]" * 
 
 @dataclass(frozen=True)
 class JobFilter:
+    """Selects and orders the jobs of a list."""
+
     owners: list[str] | None = None  # None stands for every owner
     status: JobStatus | None = None
     model: str | None = None
@@ -32,6 +34,8 @@ class JobFilter:
 
 
 class JobStore:
+    """Reads and writes job records. Its writes wait for the disk, so they are called through `Storage.write`."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._reported: set[str] = set()  # the ids of damaged rows that are already in the log
@@ -48,7 +52,7 @@ class JobStore:
         )
 
     async def page(self, search: JobFilter, after: str | None, limit: int, running: Collection[str]) -> list[JobRecord]:
-        """`after` need not exist any more, so that a client may delete while it pages."""
+        """Returns the jobs after the id `after`. That job need not exist, so a client may delete while it pages."""
         job_id = JOBS.c.id
         query = JOBS.select().where(HAS_VALID_ID, *_conditions(search, running)).limit(limit)
         query = query.order_by(job_id.desc() if search.newest_first else job_id)
@@ -73,7 +77,7 @@ class JobStore:
         self._database.write(JOBS.update().where(JOBS.c.id.in_(job_ids)).values(to_columns(values)))
 
     def update_stats(self, stats_by_id: Mapping[str, PartialStats]) -> None:
-        """A job that has ended in the meantime keeps its final figures."""
+        """Stores the seconds of running jobs. A job that has ended in the meantime keeps its final figures."""
         unfinished = JOBS.update().where(JOBS.c.finished_at.is_(None))
         updates = [
             unfinished.where(JOBS.c.id == job_id).values(to_columns({"stats": stats}))

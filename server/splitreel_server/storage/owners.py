@@ -1,4 +1,4 @@
-"""Who owns a job, and who may see it."""
+"""Decides who owns a job, and who may see it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ KEY_OWNER_PREFIX = "key-"  # begins the id of a key that names no owner
 
 @dataclass(frozen=True)
 class Caller:
-    """The sender of a request."""
+    """Identifies the sender of a request."""
 
     owner: str = DEFAULT_OWNER
     admin: bool = False
 
     @property
     def owners(self) -> list[str]:
-        """The owners whose jobs count as this caller's own."""
+        """Lists the owners whose jobs count as this caller's own."""
         return [self.owner, DEFAULT_OWNER] if self.owner.startswith(KEY_OWNER_PREFIX) else [self.owner]
 
     def may_see(self, owner: str) -> bool:

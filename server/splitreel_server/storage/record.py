@@ -1,4 +1,4 @@
-"""A job as it is stored. Whether a worker has it now is not stored, so a crash leaves nothing to repair."""
+"""Defines a job as it is stored. Whether a worker has it is not stored, so a crash leaves nothing to repair."""
 
 from typing import Annotated, Literal
 
@@ -15,6 +15,8 @@ JobStatus = Literal["queued", "in_progress", "completed", "failed"]
 
 
 class JobFailure(BaseModel):
+    """Says why a job has no video."""
+
     code: str
     message: str
 
@@ -25,12 +27,14 @@ DAMAGED = JobFailure(
 
 
 class PartialStats(TypedDict):
-    """The work that has been done for a job that is not complete."""
+    """Holds the time that has been spent on a job that is not complete."""
 
     seconds: dict[str, FiniteFloat]  # by stage, over all tries
 
 
 class JobRecord(BaseModel):
+    """Holds one row of the jobs table."""
+
     id: str  # ids sort in the order of acceptance
     owner: str = DEFAULT_OWNER
     model: str
@@ -38,12 +42,12 @@ class JobRecord(BaseModel):
     demo_variant: str | None = None  # see ServedModel.demo_variant
     dtype: Dtype | None = None  # None while `auto` has not been settled by a worker
     request: ResolvedRequest | None  # None if the row is damaged
-    sent_prompt: str | None = None  # when a rewriter made the request's
+    sent_prompt: str | None = None  # the client's own text, if a rewriter made the request's prompt
     user: str | None = None
     metadata: dict[str, str] | None = None
     created_at: FiniteFloat = 0
     idempotency_key: str | None = None  # see stored_idempotency_key
-    body_digest: str | None = None  # of what was sent with that key
+    body_digest: str | None = None  # the hash of the request that was sent with that key
     tries: int = Field(default=0, ge=0)  # interruptions in a row, with no further step saved
     saved_steps: int = Field(default=0, ge=0)  # once the job has ended, the steps that were done
     finished_at: FiniteFloat | None = None
@@ -59,11 +63,11 @@ class JobRecord(BaseModel):
 
     @property
     def prompt(self) -> str:
-        """The prompt as the client sent it."""
+        """Gives the prompt as the client sent it."""
         return self.sent_prompt or (self.request.prompt if self.request else "")
 
     def as_damaged(self) -> "JobRecord":
-        """A failed job that shows nothing of what the client sent, since that can no longer be trusted."""
+        """Returns a failed job that shows nothing of what the client sent, since that can no longer be trusted."""
         kept = self.model_dump(include={"id", "owner", "model", "created_at", "webhook_due", "webhook_tries"})
         finished_at = self.finished_at or self.created_at
         return JobRecord(**kept, fingerprint="", request=None, finished_at=finished_at, error=DAMAGED)

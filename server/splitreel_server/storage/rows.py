@@ -23,7 +23,7 @@ def searchable(text: str) -> str:
 
 
 def row_checksum(row: Mapping[str, Any]) -> str:
-    """A CRC of what was accepted, then a spare copy of the owner, who must be able to delete a damaged job."""
+    """Returns a CRC of the accepted job, then a spare copy of its owner, who must be able to delete a damaged job."""
     values = [row[name] for name in CHECKED_COLUMNS]
     if row["demo_variant"] is None:  # A demo job runs on the installed demo, whatever its fingerprint is.
         values.append(row["fingerprint"])

@@ -1,4 +1,4 @@
-"""Changes to rows and files, off the event loop, in an order that a crash at any point cannot spoil."""
+"""Changes rows and files off the event loop, in an order that leaves them consistent after a crash at any point."""
 
 import asyncio
 import errno
@@ -26,6 +26,8 @@ ENDING_FIELDS = {"finished_at", "error", "stats", "saved_steps", "file_checksums
 
 
 class Storage:
+    """Joins the job database (`records`) and the data folder (`folder`), and turns their errors into StorageError."""
+
     def __init__(self, folder: DataFolder) -> None:
         self.folder = folder
         if not folder.has_room():
@@ -35,14 +37,14 @@ class Storage:
         self.writable = asyncio.Event()  # Until this is set, the data folder is as the last server left it.
 
     def begin_writing(self) -> None:
-        """Commits an upgrade of the database, and tidies what the last server left. The first write also does this."""
+        """Commits an upgrade of the database, and cleans up after the last server. The first write also does this."""
         if self.writable.is_set():
             return
         self.database.commit_upgrade()
         self.writable.set()
         self.database.truncate_log()  # The last server may have been killed in a delete.
         for job_id in self.folder.ids_with_work_folder():
-            with errors_logged("tidying", job_id):
+            with errors_logged("cleanup", job_id):
                 self._recover(job_id)
 
     def _recover(self, job_id: str) -> None:
@@ -61,13 +63,14 @@ class Storage:
             self._erase([job_id])
 
     async def io(self, work: Callable[..., T], *args: Any) -> T:
-        """Work that may be repeated. Trouble that passes is waited out, since it is no reason to fail a job."""
+        """Runs `work` on another thread. It is repeated after a transient error, which is no reason to fail a job."""
         interruptions = 0
         while True:
             try:
                 return await asyncio.to_thread(work, *args)
             except OSError as error:
-                interruptions += error.errno == errno.EINTR  # a signal that was meant for the server reached ffmpeg
+                if error.errno == errno.EINTR:  # A signal that was meant for the server reached ffmpeg.
+                    interruptions += 1
                 if error.errno not in TRANSIENT_ERRORS or interruptions > MAX_INTERRUPTIONS:
                     raise StorageError(str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)) from error
             except DBAPIError as error:
@@ -79,7 +82,7 @@ class Storage:
         await self.io(work, *args)
 
     async def write_even_if_full(self, work: Callable[..., None], *args: Any) -> None:
-        """Gives up the reserved space if the write needs it."""
+        """Writes, and gives up the disk's reserve if the write fails without it."""
         try:
             await self.write(work, *args)
         except StorageError:
@@ -91,12 +94,12 @@ class Storage:
         await self.write_even_if_full(self.records.update, job_ids, values)
 
     async def clean_up(self, job_id: str, keep: Keep) -> None:
-        """A file that cannot be removed does not hold the job up. The next start tries again."""
-        with errors_logged("tidying", job_id):
+        """Removes a job's files except for `keep`. An error is only logged, and the next start tries again."""
+        with errors_logged("cleanup", job_id):
             await self.write(self.folder.clean_up, job_id, keep)
 
     async def finish(self, record: JobRecord) -> None:
-        """A failed job's files go first, to make room for its row. A completed job's go last."""
+        """Stores a job's end. A failed job's files are removed first, to make room, and a completed job's last."""
         if not record.completed:
             await self.clean_up(record.id, "nothing")
         await self.update([record.id], **record.model_dump(include=ENDING_FIELDS))
@@ -108,13 +111,13 @@ class Storage:
 
     def _erase(self, job_ids: list[str]) -> None:
         for job_id in job_ids:
-            self.folder.remove_video(job_id)  # first, since on a full disk that makes room for the row's removal
+            self.folder.remove_video(job_id)  # On a full disk, this makes room for removing the row.
         self.records.delete(job_ids)
         for job_id in job_ids:
             self.folder.clean_up(job_id, "nothing")
 
     async def checked_content(self, record: JobRecord, variant: Variant) -> Path:
-        """The path of a completed job's file. Raises DamagedFile unless the file is whole."""
+        """Returns the path of a completed job's file. Raises DamagedFile unless the file is whole."""
         path, checksums = self.folder.content(record.id, variant), record.file_checksums or {}
         try:
             if variant in checksums:

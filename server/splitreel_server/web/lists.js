@@ -2,10 +2,10 @@
 import { videoUrl } from "./api.js";
 import { $, syncList, write } from "./dom.js";
 import { state } from "./jobs.js";
-import { status, timeLeft } from "./words.js";
+import { caption, status, timeLeft } from "./words.js";
 
 function fillRow(row, job, actions, verb) {
-  write($(".prompt", row), job.prompt);
+  write($(".prompt", row), caption(job));
   $(".open", row).onclick = () => actions.open(job);
   const button = $(`.${verb}`, row);
   button.onclick = () => actions[verb](job);
@@ -29,7 +29,8 @@ export function showQueue(jobs, actions) {
 export function showGallery(jobs, actions) {
   const fill = (tile, job) => {
     fillRow(tile, job, actions, "reuse");
-    write($(".seed", tile), `Seed ${job.request.seed}`);
+    write($(".seed", tile), job.request ? `Seed ${job.request.seed}` : ""); // A damaged job has no request.
+    $(".reuse", tile).hidden = !job.request;
     const picture = $("img", tile);
     if (job.error) return picture.remove();
     picture.onerror = () => (picture.hidden = true);

@@ -4,7 +4,7 @@ import { $, element, write } from "./dom.js";
 import { showExperts } from "./experts.js";
 import { unfinished } from "./jobs.js";
 import { play, player } from "./player.js";
-import { duration, status, timeLeft } from "./words.js";
+import { caption, duration, status, timeLeft } from "./words.js";
 
 let described;
 
@@ -42,8 +42,9 @@ function confirmDelete(then) {
 }
 
 function describe(job, actions) {
-  write($("#caption"), job.prompt);
-  $("#about dl").replaceChildren(...facts(job));
+  write($("#caption"), caption(job));
+  $("#about dl").replaceChildren(...(job.request ? facts(job) : [])); // A damaged job has no request.
+  $("#reuse").hidden = !job.request;
   $("#reuse").onclick = () => actions.reuse(job);
   $("#cancel").onclick = () => actions.cancel(job);
   $("#delete").onclick = () => confirmDelete(() => actions.remove(job));
@@ -52,7 +53,7 @@ function describe(job, actions) {
   Object.assign($("#download"), {
     hidden: job.status !== "completed",
     href: videoUrl(job.id, "content"),
-    download: `splitreel-${job.request.seed}.mp4`,
+    download: `splitreel-${job.request?.seed}.mp4`,
   });
 }
 

@@ -9,6 +9,8 @@ export function duration(seconds) {
 export const outline = ({ width, height, num_frames, fps }) =>
   `${width}×${height} · ${duration(Math.max(num_frames - 1, 1) / fps)}`;
 
+export const caption = (job) => (job.request ? job.prompt : "A damaged job");
+
 export function status(job) {
   if (job.error) return job.error.code === "cancelled" ? "Cancelled" : "Failed";
   if (job.status === "completed") return outline(job.request);

@@ -1,1 +1,1 @@
-"""The processes that hold the model, and what keeps them running."""
+"""Runs the model in worker processes, on this machine or on Ray, and defines the messages that they exchange."""

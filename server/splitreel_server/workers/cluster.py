@@ -1,4 +1,4 @@
-"""The Ray transport. A worker's devices are one placement group, whose actor runs the worker as a local one runs."""
+"""Runs workers on Ray. Each gets a placement group with its devices, where an actor starts it as a child process."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ def _decode(text: bytes, payload: bytes) -> Message:
 
 
 class RelayActor:
-    """The actor. Messages cross Ray as JSON and bytes."""
+    """Starts a worker on its Ray node and passes messages on, which cross Ray as JSON and bytes."""
 
     async def start(self) -> str:
         import ray
@@ -42,7 +42,7 @@ class RelayActor:
         self._link.send(_decode(text, payload))
 
     async def receive(self) -> tuple[bytes, bytes] | str:
-        """The worker's next message, or how it ended."""
+        """Returns the worker's next message, or the cause of its end."""
         try:
             return _encode(await self._link.receive())
         except WorkerLost as error:
@@ -53,6 +53,8 @@ class RelayActor:
 
 
 class RayLink:
+    """Links to a worker through its RelayActor."""
+
     def __init__(self, actor: Any, node: str) -> None:
         self._actor, self.location = actor, f" of node {node[:8]}"
         self._outbox: asyncio.Queue[Message] = asyncio.Queue()
@@ -62,7 +64,7 @@ class RayLink:
         self._outbox.put_nowait(message)
 
     async def deliver(self) -> None:
-        """One at a time, since an asynchronous actor does not keep the order of calls."""
+        """Sends the messages one at a time, since an asynchronous actor does not keep the order of calls."""
         with errors_logged("worker link"), contextlib.suppress(WorkerLost), _as_worker_lost():
             while True:
                 message = await self._outbox.get()
@@ -92,12 +94,14 @@ def _as_worker_lost() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RayCluster:
+    """Starts workers of one size on the cluster that this process is connected to."""
+
     device: str  # cpu or cuda
     resources: dict[str, float]  # of one worker
 
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator[RayLink]:
-        """Waits for as long as no node has room."""
+        """Starts a worker, and waits for as long as no node has room for it."""
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -115,7 +119,7 @@ class RayCluster:
 
 
 async def _best_effort(start: Any, *arguments: Any) -> None:
-    """Tidying up, on a node that may be gone."""
+    """Runs a step of the cleanup, which may fail or time out because the node is gone."""
     with contextlib.suppress(WorkerLost, TimeoutError), _as_worker_lost():
         async with asyncio.timeout(CLEANUP_SECONDS):
             await start(*arguments)
@@ -130,31 +134,30 @@ def connect(settings: ServeSettings) -> Iterator[RayCluster]:
             import ray
         except ImportError as error:
             raise OptionError("--ray needs Ray: in Splitreel's folder, run pip install '.[ray]'") from error
-        own: dict[str, Any] = {"include_dashboard": False}
+        options: dict[str, Any] = {"include_dashboard": False} if settings.ray == "local" else {}
         try:
-            ray.init(
-                settings.ray, configure_logging=False, log_to_driver=False, **own if settings.ray == "local" else {}
-            )
-        except Exception as error:  # Ray raises many kinds, by the address's scheme
+            ray.init(settings.ray, configure_logging=False, log_to_driver=False, **options)
+        except Exception as error:  # The kind of error depends on the address's scheme.
             raise OptionError(f"cannot use Ray at {settings.ray}: {' '.join(str(error).split())[:300]}") from error
         stack.callback(ray.shutdown)
         yield _size_workers(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 
 
 def _size_workers(settings: ServeSettings, nodes: list[dict[str, float]]) -> RayCluster:
-    """Settled once, since another device or thread count would round a resumed job differently."""
+    """Chooses each worker's resources once, since another device or thread count would change a resumed video."""
     (device,), ranks = settings.devices, settings.ranks
     if device == "auto":
         device = "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
     cores = [node["CPU"] for node in nodes if node.get("CPU")]
     share = int(min(cores, default=0))
-    while share > ranks and sum(count // share for count in cores) < settings.workers:  # none can span two nodes
-        share -= 1
+    while share > ranks and sum(count // share for count in cores) < settings.workers:
+        share -= 1  # A worker cannot span two nodes.
     resources = {"GPU": float(ranks), "CPU": ranks} if device == "cuda" else {"CPU": float(max(ranks, share))}
-    if settings.ray == "local":  # which no node will ever join
+    if settings.ray == "local":  # No node will ever join, so a worker must not wait for one.
         needed, gpus = settings.workers * ranks, int(sum(node.get("GPU", 0) for node in nodes))
         if device == "cuda" and needed > gpus:
             raise OptionError(f"{settings.workers} workers of {ranks} ranks need {needed} GPUs, and Ray finds {gpus}")
-        resources["CPU"] = resources["CPU"] if needed <= sum(cores) else 0.001
+        if needed > sum(cores):
+            resources["CPU"] = 0.001  # The workers share the cores.
     log.info("each worker asks Ray for %s", ", ".join(f"{amount:g} {name}" for name, amount in resources.items()))
     return RayCluster(device, resources)

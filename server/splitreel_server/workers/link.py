@@ -1,4 +1,4 @@
-"""How the API process talks to a worker, and the link to one that is its own child process."""
+"""Defines how the API process talks to a worker, and starts a worker as its own child process."""
 
 import asyncio
 import contextlib
@@ -12,20 +12,24 @@ from splitreel_server.workers.protocol import WORKER_MESSAGES
 
 
 class WorkerLost(Exception):
-    pass
+    """The worker has died or hung, or can no longer be reached."""
 
 
 class WorkerLink(Protocol):
-    location: str  # where the worker is, to follow a device's name
+    """Carries messages to and from one worker, wherever it runs."""
+
+    location: str  # for the log: empty, or such as " of node 1a2b3c4d"
 
     def send(self, message: Message) -> None:
-        """Never waits. If the worker is gone, `receive` says so."""
+        """Queues a message without waiting. If the worker is gone, `receive` says so."""
 
     async def receive(self) -> Message:
-        """Raises WorkerLost."""
+        """Waits for the next message, or raises WorkerLost."""
 
 
 class LocalLink:
+    """Links to a worker that is a child of this process."""
+
     location = ""
 
     def __init__(self, child: ChildProcess) -> None:
@@ -43,7 +47,7 @@ class LocalLink:
 
 @contextlib.asynccontextmanager
 async def local_worker() -> AsyncIterator[LocalLink]:
-    """The worker gets a session of its own, so Ctrl-C does not reach it, and its ranks and ffmpeg end with it."""
+    """Starts a worker in a session of its own, so Ctrl-C does not reach it, and its ranks and ffmpeg end with it."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SPLITREEL_")}
     # By default torch's threads spin for milliseconds between operations. When anything else wants a core, such as
     # this process or ffmpeg, the spinning starves the thread that is being waited for.

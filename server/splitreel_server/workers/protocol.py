@@ -1,4 +1,4 @@
-"""What the API process and a worker say to each other. They share nothing else: no disk and no database."""
+"""Defines the messages between the API process and a worker. The two share no disk and no database."""
 
 from typing import Annotated, Literal
 
@@ -12,16 +12,18 @@ from splitreel_server.storage.record import JobFailure
 
 
 class StartWorker(Message):
+    """Tells a new worker to load the model."""
+
     kind: Literal["start"] = "start"
     options: EngineOptions
     index: int
     workers_on_host: int = 1  # the workers that share its machine's cores, itself included
-    host_memory_share: int | None = None  # of the memory that was free before any of them started
+    host_memory_share: int | None = None  # its share of the bytes that were free before any of them started
     save_every: float
 
 
 class RunAttempt(Message):
-    """The payload is the state to resume from, if there is one."""
+    """Tells the worker to run a job. The payload is the state to resume from, if there is one."""
 
     kind: Literal["run"] = "run"
     job: str
@@ -30,17 +32,21 @@ class RunAttempt(Message):
 
 
 class CancelAttempt(Message):
+    """Tells the worker to stop an attempt, if it is still running it."""
+
     kind: Literal["cancel"] = "cancel"
     attempt: int
 
 
 class StopWorker(Message):
-    """Send the running job's last state, and exit."""
+    """Tells the worker to send the running job's last state, and exit."""
 
     kind: Literal["stop"] = "stop"
 
 
 class WorkerReady(Message):
+    """Reports that the model is loaded, and with what memory budget."""
+
     kind: Literal["ready"] = "ready"
     fingerprint: str
     dtype: str
@@ -49,45 +55,53 @@ class WorkerReady(Message):
 
 
 class WorkerHeartbeat(Message):
+    """Reports that the process is alive, and how long its job has been without progress."""
+
     kind: Literal["heartbeat"] = "heartbeat"
     stalled_seconds: float  # since the running job last finished a block
     idle_seconds: float = 0  # since the worker last used a second of CPU time
 
 
 class WorkerFailed(Message):
-    """A worker's last words. `permanent` is for a fault in the model or the options, which a restart will not mend."""
+    """Reports why the worker cannot continue."""
 
     kind: Literal["fatal"] = "fatal"
     cause: str
-    permanent: bool
+    permanent: bool  # The fault is in the model or the options, so a restart will not help.
     blameless: bool = False  # The running job did not cause this, so it does not count as one of its tries.
 
 
 class AttemptEvent(Message):
+    """Is the base of the reports about one attempt at a job."""
+
     attempt: int
 
 
 class StageProgress(AttemptEvent):
+    """Reports how many of a stage's steps or chunks are done."""
+
     kind: Literal["progress"] = "progress"
     stage: Stage
     done: int
     total: int
-    seconds: float | None  # that the last unit took
+    seconds: float | None  # the time that the last step or chunk took
 
 
 class SavedState(AttemptEvent):
+    """Carries, as its payload, the state from which the job can resume."""
+
     kind: Literal["state"] = "state"
     steps: int
 
 
 class VideoChunk(AttemptEvent):
-    """The payload is the next bytes of the fragmented MP4."""
+    """Carries, as its payload, the next bytes of the fragmented MP4."""
 
     kind: Literal["chunk"] = "chunk"
 
 
 class AttemptEnded(AttemptEvent):
-    """With neither stats nor an error, the attempt was cancelled."""
+    """Reports the result. An attempt with neither stats nor an error was cancelled."""
 
     kind: Literal["end"] = "end"
     stats: Stats | None = None

@@ -1,4 +1,4 @@
-"""A worker: it runs the model on a thread of its own, so that it hears a cancel meanwhile, and reports its progress."""
+"""Runs the model on a thread of its own, so that the worker can receive a cancel while it computes."""
 
 import logging
 import queue
@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 
 
 class AttemptCancelled(Exception):
-    pass
+    """Is raised inside the engine to stop a video that is no longer wanted."""
 
 
 class AttemptObserver(Observer):
-    """One attempt at one job."""
+    """Watches the engine during one attempt, and sends its progress, states and video to the API process."""
 
     def __init__(self, run: protocol.RunAttempt, save_every: float, server: ParentProcess) -> None:
         self.run, self._save_every, self._server = run, save_every, server
@@ -65,7 +65,7 @@ class AttemptObserver(Observer):
             self._server.send(self.latest_state)
 
     def latest_state(self) -> protocol.SavedState | None:
-        """Runs on the sending thread, so no step waits for the copy, and a slow disk skips states."""
+        """Serialises the newest state on the sending thread, so no step waits, and a slow disk skips states."""
         if not self._states:
             return None
         state = self._states.pop()
@@ -76,6 +76,8 @@ class AttemptObserver(Observer):
 
 
 class Worker:
+    """Carries out the API process's commands, with one engine and one job at a time."""
+
     def __init__(self, server: ParentProcess) -> None:
         self._server = server
         self._attempts: queue.SimpleQueue[AttemptObserver] = queue.SimpleQueue()
@@ -97,7 +99,7 @@ class Worker:
                 self.stop()
 
     def stop(self) -> None:
-        """Leaves with the last finished step saved, and does not wait for the one under way."""
+        """Exits once the state of the last finished step is sent, without waiting for the step under way."""
         if attempt := self._attempt:
             self._server.send(attempt.latest_state)
         self._server.exit_when_sent()
@@ -134,14 +136,14 @@ class Worker:
             self._server.send(protocol.WorkerFailed(cause=str(error), permanent=permanent, blameless=True))
         except SplitreelError as error:
             self._server.send(protocol.WorkerFailed(cause=str(error), permanent=not isinstance(error, RankLost)))
-        except Exception as error:  # after a CUDA error, say, nothing in this process can be trusted
+        except Exception as error:  # After an error such as CUDA's, nothing in this process can be trusted.
             log.exception("the worker failed", extra={"job": self._attempt and self._attempt.run.job})
             self._server.send(protocol.WorkerFailed(cause=one_line(error), permanent=False))
 
 
 @long_lived()
 def _load(start: protocol.StartWorker, on_rank_lost: Callable[[RankLost], None]) -> "Engine":
-    import torch  # on this thread, so that the worker hears a stop during the seconds that it takes
+    import torch  # This takes seconds, so it is done here, while the main thread can still receive a stop.
 
     from splitreel.device.target import Target
     from splitreel.engine import Engine

@@ -13,28 +13,28 @@ import time
 from pathlib import Path
 
 BREAKABLE = {
-    "reserve": "storage.folder:DataFolder.keep_reserve",
-    "expiry": "storage.job_store:JobStore.finished_before",
-    "webhooks": "storage.job_store:JobStore.webhooks_due",
-    "key file": "api.keys:ApiKeys.reload",
-    "progress": "storage.job_store:JobStore.update_stats",
-    "insert": "storage.job_store:JobStore.insert",
-    "read state": "storage.folder:DataFolder.read_state",
-    "write state": "storage.folder:DataFolder.write_state",
-    "append": "storage.folder:DataFolder.append",
-    "publish": "storage.folder:DataFolder.publish",
-    "clean up": "storage.folder:DataFolder.clean_up",
-    "finish": "storage.storage:Storage.finish",
-    "metrics": "metrics:observe_video",
-    "take": "jobs.queue:JobQueue.take",
-    "send": "workers.link:LocalLink.send",
+    "reserve": "splitreel_server.storage.folder:DataFolder.keep_reserve",
+    "expiry": "splitreel_server.storage.job_store:JobStore.finished_before",
+    "webhooks": "splitreel_server.storage.job_store:JobStore.webhooks_due",
+    "key file": "splitreel_server.api.keys:ApiKeys.reload",
+    "progress": "splitreel_server.storage.job_store:JobStore.update_stats",
+    "insert": "splitreel_server.storage.job_store:JobStore.insert",
+    "read state": "splitreel_server.storage.folder:DataFolder.read_state",
+    "write state": "splitreel_server.storage.folder:DataFolder.write_state",
+    "append": "splitreel_server.storage.folder:DataFolder.append",
+    "publish": "splitreel_server.storage.folder:DataFolder.publish",
+    "clean up": "splitreel_server.storage.folder:DataFolder.clean_up",
+    "finish": "splitreel_server.storage.storage:Storage.finish",
+    "metrics": "splitreel_server.metrics:observe_video",
+    "take": "splitreel_server.jobs.queue:JobQueue.take",
+    "send": "splitreel.subprocesses:Channel.write",
 }
 
 
 def break_on_demand(name, target):
     module, _, attribute = target.partition(":")
     holder_name, _, function_name = attribute.rpartition(".")
-    holder = pkgutil.resolve_name(f"splitreel_server.{module}:{holder_name}")
+    holder = pkgutil.resolve_name(f"{module}:{holder_name}")
     function, trigger = getattr(holder, function_name), Path(os.environ["FAULT_FOLDER"], name)
 
     @functools.wraps(function)

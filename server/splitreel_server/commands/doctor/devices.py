@@ -1,4 +1,4 @@
-"""Checks of the driver, the GPUs and their kernels."""
+"""Checks the driver, the GPUs and their kernels."""
 
 import itertools
 import time
@@ -44,12 +44,12 @@ def devices(options: EngineOptions) -> Finding:
 
 
 def kernels(options: EngineOptions) -> Finding:
-    """Loading compares every kernel call with its twin. Several devices also connect and exchange."""
+    """Makes a demo video. Loading compares each kernel with its reference, and several devices also connect."""
     with Engine(
         options.model_copy(update={"model": "demo", "revision": None, "model_card": None, "lora": ()})
     ) as engine:
         engine.generate(VideoRequest(prompt="a red circle", num_frames=5, num_inference_steps=5))
-    how = "the torch kernels" if engine.target.kernels is TORCH else "the Triton kernels match their twins, and"
+    how = "the torch kernels" if engine.target.kernels is TORCH else "the Triton kernels match their references, and"
     return Finding("ok", f"{how} made a video on {', '.join(map(str, engine.target.devices))}")
 
 
@@ -67,17 +67,13 @@ def link(options: EngineOptions) -> Finding:
     device = Target.choose(options).device
     if device.type == "cpu":
         return Finding("ok", "none to measure without a GPU")
-    host, there = pinned_bytes(2**28), torch.empty(2**28, dtype=torch.uint8, device=device)
-    there.copy_(host)
+    source, copy = pinned_bytes(2**28), torch.empty(2**28, dtype=torch.uint8, device=device)
+    copy.copy_(source)
     start = time.perf_counter()
-    there.copy_(host)
-    rate = len(host) / (time.perf_counter() - start) / 1e9
-    if not all(
-        itertools.starmap(
-            torch.cuda.can_device_access_peer, itertools.combinations(range(torch.cuda.device_count()), 2)
-        )
-    ):
-        return Finding(
-            "warning", f"{rate:.0f} GB/s from the host; some GPUs have no direct path, so use --parallel guidance"
-        )
-    return ok_if(f"{rate:.0f} GB/s from the host", rate > SLOW_LINK, "streamed weights may stall; check the PCIe slot")
+    copy.copy_(source)
+    rate = len(source) / (time.perf_counter() - start) / 1e9
+    fact = f"{rate:.0f} GB/s from the host"
+    pairs = itertools.combinations(range(torch.cuda.device_count()), 2)
+    if not all(torch.cuda.can_device_access_peer(*pair) for pair in pairs):
+        return Finding("warning", f"{fact}; some GPUs have no direct path, so use --parallel guidance")
+    return ok_if(fact, rate > SLOW_LINK, "streamed weights may stall; check the PCIe slot")

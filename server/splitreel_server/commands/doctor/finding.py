@@ -1,9 +1,11 @@
-"""What a check says."""
+"""Defines the result of a check."""
 
 from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
+    """Holds a check's verdict, and the line that explains it."""
+
     verdict: Literal["ok", "warning", "failed"]
     text: str
 

@@ -1,4 +1,4 @@
-"""Checks of the machine around the devices."""
+"""Checks the host: ffmpeg, memory and the disk."""
 
 import resource
 import shutil

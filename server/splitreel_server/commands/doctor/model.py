@@ -1,4 +1,4 @@
-"""A few steps of the operator's own model, beside another implementation."""
+"""Runs a few steps of the operator's model, and compares them with another implementation."""
 
 from importlib.util import find_spec
 from typing import Any

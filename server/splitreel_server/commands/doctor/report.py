@@ -12,7 +12,7 @@ from splitreel_server.commands.doctor.finding import Finding
 
 
 def run_checks(options: EngineOptions, data_dir: Path, with_model: bool) -> bool:
-    """False if a check failed."""
+    """Prints every check's finding, and returns False if one failed."""
     gpus = torch.cuda.device_count()
     checks: dict[str, Callable[[], Finding]] = {
         "driver": devices.driver,
@@ -26,11 +26,13 @@ def run_checks(options: EngineOptions, data_dir: Path, with_model: bool) -> bool
         "locked memory": partial(host.locked_memory, gpus),
         "disk": partial(host.disk, data_dir),
     }
+    if with_model:
+        checks["model"] = partial(model.compare, options)
     verdicts = []
-    for name, check in (checks | ({"model": partial(model.compare, options)} if with_model else {})).items():
+    for name, check in checks.items():
         try:
             verdict, text = check()
-        except Exception as error:  # a broken driver or library may raise anything, and the other checks still tell
+        except Exception as error:  # A broken driver may raise anything, and the other checks should still run.
             verdict, text = "failed", " ".join(str(error).split())[:600] or repr(error)
         print(f"{verdict:8}{name:15}{text}", flush=True)
         verdicts.append(verdict)
