@@ -78,10 +78,11 @@ def generate(
 
     request = VideoRequest(prompt=prompt, **given(VideoSettings, options))
     output, save_latents = output.expanduser(), save_latents and save_latents.expanduser()
-    rewriting = RewriterSettings()
-    if options["prompt_rewriter"]:  # The environment alone never sends a prompt to another server.
-        rewriting = RewriterSettings(**with_environment(RewriterSettings, options))
-    generate(EngineOptions(**given(EngineOptions, options)), request, rewriting, output, save_latents)
+    # Without the flag, the environment is not read, so a server's variables never send this prompt elsewhere.
+    rewriting = with_environment(RewriterSettings, options) if options["prompt_rewriter"] else {}
+    generate(
+        EngineOptions(**given(EngineOptions, options)), request, RewriterSettings(**rewriting), output, save_latents
+    )
 
 
 @app.command()
