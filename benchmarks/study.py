@@ -1,4 +1,4 @@
-"""The recipes' published claims, tested on the shapes data at equal active parameters and steps.
+"""Tests the recipes' published claims on the shapes data at equal active parameters and steps.
 
 Everything is kept in one folder, and a second start goes on where the first stopped.
 """
@@ -26,7 +26,7 @@ MEASURES = ("entropy", "confidence", "similarity", "dominance", "distinctiveness
 SEEDS = (0, 1, 2)
 TRAINING = {"steps": 500, "batch_size": 4, "learning_rate": 1e-3, "validation_clips": 48, "save_every": 50}
 ROLE_SPLIT = {"recipe": "role-split"}
-VARIANTS = {  # how each is upcycled, and how trained
+VARIANTS = {  # Each has its options for upcycling, and for training.
     "dense": (None, {}),
     "top-k": ({"recipe": "top-k", "expert_width": 192}, {}),
     "channel-split": ({"recipe": "channel-split"}, {}),
@@ -39,14 +39,14 @@ VARIANTS = {  # how each is upcycled, and how trained
 
 
 def trained(folder, name, seed, label="trained", **changes):
-    sparse, habits = VARIANTS[name]
+    sparse, training = VARIANTS[name]
     clips, start, out = folder / "clips", folder / f"{name}/{seed}/start", folder / f"{name}/{seed}/{label}"
     if not clips.exists():
         write_clips(clips, 12 * len(PROMPTS))
     if sparse and not start.exists():
         upcycle(DENSE, start, UpcycleOptions(layers="1,3", seed=seed, **sparse))
     if not out.exists():
-        options = TrainOptions(**TRAINING | habits | changes, seed=seed, cache_dir=folder / "encoded")
+        options = TrainOptions(**TRAINING | training | changes, seed=seed, cache_dir=folder / "encoded")
         train(str(start) if sparse else DENSE, clips, out, options)
     return out
 
@@ -57,14 +57,15 @@ def curve(model, tag):
 
 
 def routing(models):
-    """Each group's measures, as means over the layers of two videos of 50 steps from each model."""
+    """Gives each group's measures, as means over the layers of two videos of 50 steps from each model."""
     groups, shares = {}, []
     for seed, model in enumerate(models):
         with Engine.load(model, device="cpu") as engine:
             for prompt in PROMPTS[7 * seed :: 25][:2]:
-                seen = inspect(engine, VideoRequest(prompt=prompt, seed=seed, num_inference_steps=50), regions=4)
-                shares += [list(seen.shares["semantic"].values())] if "semantic" in seen.shares else []
-                for group in seen.groups:
+                inspection = inspect(engine, VideoRequest(prompt=prompt, seed=seed, num_inference_steps=50), regions=4)
+                if "semantic" in inspection.shares:
+                    shares.append(list(inspection.shares["semantic"].values()))
+                for group in inspection.groups:
                     groups.setdefault(group["group"], []).append([group[name] for name in MEASURES])
     found = {name: dict(zip(MEASURES, np.mean(rows, 0).tolist(), strict=True)) for name, rows in groups.items()}
     if shares:
@@ -98,7 +99,7 @@ def rows(folder=FOLDER):
 
 
 def budget_rows(folder=FOLDER):
-    """Quality and time against `expert_budget`, over 12 prompts. PSNR is against the same model's whole budget."""
+    """Measures quality and time against `expert_budget`, over 12 prompts. PSNR is against a budget of 1."""
     for name, model in {"demo": DEMO, "top-k": trained(folder, "top-k", 0)}.items():
         with tempfile.TemporaryDirectory() as scratch:
             config = shutil.copytree(model, Path(scratch, "model")) / "transformer/config.json"

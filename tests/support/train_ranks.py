@@ -13,11 +13,11 @@ from splitreel.training.trainer import Trainer
 step = Trainer.step
 
 
-def stopping(self, number, draws):
+def stopping(self, number, samples):
     # This step ends with a validation, which must leave the weights sharded for the save.
     if number == 1 and self._accelerator.process_index == 1:
         signal.raise_signal(signal.SIGINT)
-    return step(self, number, draws)
+    return step(self, number, samples)
 
 
 Trainer.step = stopping

@@ -1,1 +1,1 @@
-"""Measures and pictures of what a model's routers do."""
+"""Measures and draws what a model's routers do."""

@@ -1,4 +1,4 @@
-"""K-means, for an FFN's neurons and for a video's regions."""
+"""Clusters an FFN's neurons, or a video's tokens, by K-means."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ ROUNDS = 20
 
 
 def centre_distances(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """[N, D] → [N, count]: from each point to each centre. The centres start far apart, as in k-means++."""
+    """Gives the distances [N, count] from points [N, D] to their K-means centres, which start as in k-means++."""
     centres = points.new_empty(count, points.shape[1])
     nearest = points.new_ones(len(points))
     for index in range(count):

@@ -1,4 +1,4 @@
-"""Making one video while every routing decision of its prompt's branch is kept."""
+"""Generates one video, and measures how the tokens of its conditional branch were routed."""
 
 import math
 from collections import defaultdict
@@ -22,72 +22,68 @@ from splitreel.stats import GroupLoad
 from splitreel_kernels.interface import DROPPED, Choices
 
 
-class Recorder(RoutingStats, Observer):
-    """By "transformer/layer/group", and then by step."""
+class RoutingRecorder(RoutingStats, Observer):
+    """Records the routing of the conditional branch, by "transformer/layer/group" and then by step."""
 
-    def __init__(self, tokens: int, observer: Observer) -> None:
+    def __init__(self, grid: list[int], observer: Observer) -> None:
         super().__init__()
-        self._tokens, self._observer, self._step = tokens, observer, 0
-        self.first: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        self._grid, self._observer, self._step = grid, observer, 0
+        self.first_choices: dict[str, dict[int, Tensor]] = defaultdict(dict)
         self.confidence: dict[str, list[float]] = defaultdict(list)
-        self.weight: dict[str, dict[int, float]] = defaultdict(dict)
+        self.weights: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))  # by step and group's name
 
     def progress(self, stage: Any, done: int, total: int) -> None:
         self._step = done if stage == "denoise" else self._step
         self._observer.progress(stage, done, total)
 
     def add(self, key: str, scores: Tensor, choices: Choices) -> None:
-        scores, experts, weights = (each[:1, : self._tokens] for each in (scores, *choices))
+        scores, experts, weights = (each[:1, : math.prod(self._grid)] for each in (scores, *choices))
         super().add(key, scores, Choices(experts, weights))
-        first = experts[0, :, 0]  # a dropped choice was still the router's
-        self.first[key][self._step] = first.where(first != DROPPED, scores[0].argmax(-1)).to("cpu", torch.int16)
+        # A first choice that was dropped is recovered from the scores.
+        first = experts[0, :, 0].where(experts[0, :, 0] != DROPPED, scores[0].argmax(-1))
+        self.first_choices[key][self._step] = first.view(self._grid).to("cpu", torch.int16)
         self.confidence[key].append(score_shares(scores).amax(-1).mean().item())
-        self.weight[key][self._step] = weights[experts != DROPPED].sum().item()
+        self.weights[self._step][key.rpartition("/")[2]] += weights[experts != DROPPED].sum().item()
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """Holds a video, and what the routers did while it was made."""
+
     video: Video
-    regions: Tensor  # [frames, rows, columns] of tokens
-    first: dict[str, dict[int, Tensor]]  # each token's first choice, in that shape
-    groups: list[dict[str, Any]]  # each layer's each group, with its loads and measures
+    regions: Tensor  # each token's K-means cluster, as [frames, rows, columns]
+    first_choices: dict[str, dict[int, Tensor]]  # by group's key and step, in the same shape
+    groups: list[dict[str, Any]]  # the loads and measures of each group in each layer
     shares: dict[str, dict[int, float]]  # by group's name and step: its part of the routed weight
 
 
 def inspect(engine: Engine, request: VideoRequest, regions: int, observer: Observer | None = None) -> Inspection:
-    """The engine has one device."""
+    """Generates the video on an engine that has one device, and divides its tokens into this many `regions`."""
     resolved, config = engine.card.resolve(request), next(iter(engine.checkpoint.transformers.values()))
     shape = engine.checkpoint.latent_shape(resolved)
     grid = [size // patch for size, patch in zip(shape[2:], config.patch_size, strict=True)]
-    recorder = Recorder(math.prod(grid), observer or Observer())
+    recorder = RoutingRecorder(grid, observer or Observer())
     video = engine.generate(resolved, recorder, routing_stats=recorder)
 
     features = to_patches(video.latents, config.patch_size)[0]
     areas = centre_distances(features, regions, torch.Generator().manual_seed(0)).argmin(1).view(grid)
-    first = {key: {step: each.view(grid) for step, each in steps.items()} for key, steps in recorder.first.items()}
-    similarities = _similarities(engine)
+    first, similarities = recorder.first_choices, _similarities(engine)
 
     def measured(load: GroupLoad) -> dict[str, Any]:
         key = f"{load['transformer']}/{load['layer']}/{load['group']}"
         confidence = sum(recorder.confidence[key]) / len(recorder.confidence[key])
-        together = coherence(torch.stack(list(first[key].values())), areas)
-        return {**load, "confidence": confidence, "similarity": similarities[key], **together._asdict()}
+        measures = coherence(torch.stack(list(first[key].values())), areas)
+        return {**load, "confidence": confidence, "similarity": similarities[key], **measures._asdict()}
 
-    weights: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for key, steps in recorder.weight.items():
-        for step, weight in steps.items():
-            weights[key.rpartition("/")[2]][step] += weight
-    shares = {
-        group: {
-            step: weight / (sum(each.get(step, 0) for each in weights.values()) or 1) for step, weight in steps.items()
-        }
-        for group, steps in weights.items()
-    }
-    return Inspection(video, areas, first, list(map(measured, video.stats["expert_loads"])), shares)
+    shares: dict[str, dict[int, float]] = {}
+    for step, weights in recorder.weights.items():
+        for group, weight in weights.items():
+            shares.setdefault(group, {})[step] = weight / (sum(weights.values()) or 1)
+    return Inspection(video, areas, dict(first), list(map(measured, video.stats["expert_loads"])), shares)
 
 
 def _similarities(engine: Engine) -> dict[str, float | None]:
-    """From the files, since not every expert need be on the device."""
+    """Gives each group's similarity. It reads the files, since some experts may not be on the device."""
     found = {}
     for name, model in engine.networks.transformers.items():
         source = WeightSource(engine.checkpoint, name)

@@ -1,4 +1,4 @@
-"""Precision that say whether experts have specialised. Loads alone cannot: a router with no opinion has even ones."""
+"""Measures whether experts have specialised. Loads cannot show that, since a random router has even loads too."""
 
 import itertools
 from collections.abc import Iterable
@@ -12,16 +12,16 @@ SIMILARITY_CHUNK = 2**24  # numbers widened to float32 at once
 
 
 class Coherence(NamedTuple):
-    """None where a video has no such pair."""
+    """Says how closely the routing follows a video's regions. A measure is None if there is no pair to compare."""
 
     dominance: float  # the share of a region's tokens whose first choice is the region's commonest
     distinctiveness: float | None  # the Jensen-Shannon distance between two regions' first choices
     jitter: float | None  # how often the first choice differs between neighbours in time, within a region
-    striping: float | None  # and between neighbours in space
+    striping: float | None  # the same, between neighbours in space
 
 
 def coherence(choices: Tensor, regions: Tensor) -> Coherence:
-    """`choices` are first choices [steps, frames, rows, columns], and `regions` each token's. Means over steps."""
+    """Takes each token's first choice [steps, frames, rows, columns] and its region, and averages over the steps."""
     experts = int(choices.max()) + 1
     shares = [F.one_hot(choices[:, regions == region].long(), experts).float().mean(1) for region in regions.unique()]
     distances = [_jensen_shannon(one, other).mean().item() for one, other in itertools.combinations(shares, 2)]
@@ -35,21 +35,20 @@ def coherence(choices: Tensor, regions: Tensor) -> Coherence:
 
 
 def _jensen_shannon(one: Tensor, other: Tensor) -> Tensor:
-    """In bits, so from 0 to 1."""
+    """Gives the distance in bits, so that it lies between 0 and 1."""
     middle = torch.special.entr((one + other) / 2).sum(-1)
     divergence = middle - (torch.special.entr(one).sum(-1) + torch.special.entr(other).sum(-1)) / 2
     return (divergence.clamp_min(0) / torch.tensor(2.0).log()).sqrt()
 
 
 def similarity(tensors: Iterable[Tensor]) -> float | None:
-    """The mean cosine between two experts' weights. Each tensor has the experts on its first axis."""
+    """Gives the mean cosine between two experts' weights. Each tensor has the experts on its first axis."""
     products = torch.zeros((), dtype=torch.float64)
     for tensor in tensors:
         for part in tensor.flatten(1).split(max(1, SIMILARITY_CHUNK // len(tensor)), 1):
             products = products + (wide := part.float()) @ wide.T
     count, lengths = len(products), products.diagonal().sqrt().clamp_min(1e-30)
-    return (
-        ((products / lengths / lengths[:, None]).triu(1).sum() * 2 / (count * (count - 1))).item()
-        if count > 1
-        else None
-    )
+    if count == 1:
+        return None
+    cosines = products / lengths / lengths[:, None]
+    return (cosines.triu(1).sum() * 2 / (count * (count - 1))).item()

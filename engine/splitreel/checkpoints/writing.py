@@ -1,4 +1,4 @@
-"""Writing a checkpoint that differs from another in its transformers. It appears whole or not at all."""
+"""Writes a copy of a checkpoint with new transformers. The copy appears whole or not at all."""
 
 import contextlib
 import json
@@ -19,6 +19,7 @@ from splitreel.errors import OptionError
 from splitreel.files import sync
 
 SHARD_BYTES = 2**30
+PROTOTYPES = "prototypes.safetensors"  # Training keeps it beside a transformer's weights, for later runs.
 
 
 def refuse_existing(out: Path) -> None:
@@ -30,7 +31,7 @@ def refuse_existing(out: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `out` if the block ends well, and is removed if not."""
+    """Gives a folder to fill, which becomes `out` if the block ends well, and is removed if not."""
     refuse_existing(out)
     partial = out.absolute().parent / f".{secrets.token_hex(8)}.partial"
     partial.mkdir(parents=True)
@@ -38,20 +39,21 @@ def new_folder(out: Path) -> Iterator[Path]:
         yield partial
         for path in (*partial.rglob("*"), partial):
             sync(path)
-        partial.rename(out.absolute())  # which fails if something has filled `out` meanwhile
+        partial.rename(out.absolute())  # This fails if something has filled `out` meanwhile.
         sync(partial.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def copy_checkpoint(checkpoint: Checkpoint, folder: Path, rewritten: Iterable[str]) -> None:
-    """Everything that Splitreel reads, the model card too, except the weights of the `rewritten` components."""
+    """Copies every file that Splitreel reads, except the weights of the `rewritten` components."""
     source = checkpoint.location.folder
     files = [*source.glob("*.json"), *source.glob("scheduler/*.json"), *checkpoint.stored_tokenizer.parent.iterdir()]
     for component in checkpoint.components:
         files.append(source / component / "config.json")
         if component not in rewritten:
             files += [*checkpoint.weight_files(component), *source.glob(f"{component}/*.index*.json")]
+            files.append(source / component / PROTOTYPES)
     for path in filter(Path.is_file, files):
         (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
@@ -64,13 +66,13 @@ def update_json(path: Path, changes: dict[str, Any]) -> None:
 def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str] | None = None) -> None:
     try:
         save_file(tensors, path, {"format": "pt"} | (header or {}))
-    except SafetensorError as error:  # a full disk, say
+    except SafetensorError as error:  # The disk may be full.
         raise OSError(f"cannot write {path.name}: {error}") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library writes for the owner alone
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes files that only their owner can read.
 
 
 def write_weights(component: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Holds one shard at a time, so `tensors` should make each as it is asked for."""
+    """Writes sharded weights as diffusers does. It holds one shard at a time, so `tensors` should be lazy."""
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
     total = 0
@@ -82,7 +84,7 @@ def write_weights(component: Path, tensors: Iterable[tuple[str, Tensor]]) -> Non
 
     for key, tensor in tensors:
         held[key], total = tensor.contiguous(), total + tensor.nbytes
-        del tensor  # or it would live while the next one is made
+        del tensor  # Otherwise it would stay in memory while the next one is made.
         if sum(each.nbytes for each in held.values()) >= SHARD_BYTES:
             flush()
     if held:

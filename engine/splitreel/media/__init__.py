@@ -1,4 +1,4 @@
-"""Reading images and clips, and writing MP4."""
+"""Reads images and clips, and writes MP4."""
 
 import numpy as np
 from numpy.typing import NDArray

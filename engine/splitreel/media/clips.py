@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from splitreel.media import Frames
-from splitreel.media.probe import ClipFacts, probe, reading, unreadable
+from splitreel.media.probe import ClipFacts, ffmpeg_on_clip, probe, unreadable
 from splitreel.media.stills import STILL_SUFFIXES, image_kind, read_still
 from splitreel.request import ResolvedRequest
 
@@ -60,7 +60,7 @@ def _frames(path: Path, size: ResolvedRequest) -> Iterator[Frames]:
     # ffmpeg itself applies the rotation, the edit list and the range, and passes over cover art.
     picture = ["-an", "-sn", "-vf", ",".join(_filters(facts, size)), "-fps_mode", "passthrough", "-f", "rawvideo"]
     frame_bytes = size.height * size.width * 3
-    with reading(path, "-xerror", *facts.input_arguments, *picture, "pipe:1") as (output, _):
+    with ffmpeg_on_clip(path, "-xerror", *facts.input_arguments, *picture, "pipe:1") as (output, _):
         frames = BufferedReader(cast(RawIOBase, output))
         while len(data := frames.read(frame_bytes)) == frame_bytes:
             yield np.frombuffer(data, np.uint8).reshape(size.height, size.width, 3)

@@ -1,4 +1,4 @@
-"""H.264 in MP4, by ffmpeg: yuv420p, converted as BT.709 and tagged so."""
+"""Runs ffmpeg to write H.264 in MP4, as yuv420p that is converted to BT.709 and tagged as such."""
 
 import contextlib
 import errno
@@ -24,7 +24,7 @@ COLOUR = (
 CODEC = ["-vf", COLOUR, "-c:v", "libx264", "-preset", "fast", "-crf", "16", "-tune", "zerolatency", "-threads", "4"]
 SPRITES = 10
 MP4_SUFFIXES = (".mp4", ".m4v", ".tmp", ".part", ".partial")  # The last three are names for a file being written.
-STOPPED_FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL, 255)  # the last if it caught the signal
+STOPPED_FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL, 255)  # 255 means that it caught a signal.
 SEEKABLE = ["-movflags", "+faststart", "-f", "mp4"]
 FRAGMENTED = ["-movflags", "+empty_moov+default_base_moof+frag_every_frame", "-flush_packets", "1", "-f", "mp4"]
 
@@ -113,33 +113,23 @@ class Mp4Stream(contextlib.ExitStack):
 
 
 def finish_stream(stream: Path, frames: int, video: Path, thumbnail: Path, spritesheet: Path) -> None:
-    """From a fragmented MP4: the same encoded frames with an index in front, its middle frame, and a row of frames."""
+    """Turns a fragmented MP4 into a seekable one without encoding again, and makes its thumbnail and spritesheet."""
     tiles = min(frames, SPRITES)
     spaced = "+".join(f"eq(n,{tile * (frames - 1) // max(tiles - 1, 1)})" for tile in range(tiles))
 
     def picture(select: str, side: int, then: str, path: Path) -> list[str]:
         fit = ":".join(f"'ceil({length}*min(1,{side}/max(iw,ih)))'" for length in ("iw", "ih"))
         as_jpeg = f"scale={fit}:out_color_matrix=bt601:out_range=pc,format=yuv444p"  # the colours that JFIF implies
-        return [
-            "-vf",
-            f"select='{select}',{as_jpeg},{then}",
-            "-frames:v",
-            "1",
-            "-q:v",
-            "3",
-            "-f",
-            "mjpeg",
-            f"file:{path}",
-        ]
+        filters = f"select='{select}',{as_jpeg},{then}"
+        return ["-vf", filters, "-frames:v", "1", "-q:v", "3", "-f", "mjpeg", f"file:{path}"]
 
-    pictures = picture(f"eq(n,{frames // 2})", 640, "null", thumbnail) + picture(
-        spaced, 256, f"tile={tiles}x1", spritesheet
-    )
+    pictures = picture(f"eq(n,{frames // 2})", 640, "null", thumbnail)
+    pictures += picture(spaced, 256, f"tile={tiles}x1", spritesheet)
     with ffmpeg("-i", f"file:{stream}", "-c", "copy", *SEEKABLE, f"file:{video}", *pictures):
         pass
 
 
 def copy_as_fragments(video: Path, out: IO[bytes]) -> None:
-    """The same encoded frames as a fragmented MP4."""
+    """Writes the same encoded frames to `out`, as a fragmented MP4."""
     with ffmpeg("-i", f"file:{video}", "-c", "copy", *FRAGMENTED, "pipe:1") as (_, output):
         shutil.copyfileobj(output, out)

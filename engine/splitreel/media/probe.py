@@ -37,7 +37,7 @@ class ClipFacts(NamedTuple):
     transfer: str
     has_alpha: bool
     single_frame: bool
-    input_arguments: list[str]  # ffmpeg's, to open it
+    input_arguments: list[str]  # the arguments with which ffmpeg opens it
 
 
 def unreadable(path: Path, cause: object) -> DataError:
@@ -72,7 +72,7 @@ def probe(path: Path) -> ClipFacts:
 
 
 @contextlib.contextmanager
-def reading(path: Path, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+def ffmpeg_on_clip(path: Path, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Runs ffmpeg on a clip, and gives its output and log. A failure quotes the first error, which is the cause."""
     with tempfile.TemporaryFile() as log:
         try:
@@ -87,7 +87,7 @@ def reading(path: Path, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]
 def _report(path: Path, source: list[str]) -> str:
     describe = ["-an", "-sn", "-vf", "trim=end_frame=2,showinfo=checksum=0", "-f", "null", "-"]
     every_packet = ["-map", "0:v", "-map", "0:a?", "-c", "copy", "-f", "null", "-"]
-    with reading(path, *source, *describe, *every_packet) as (output, log):
+    with ffmpeg_on_clip(path, *source, *describe, *every_packet) as (output, log):
         output.read()  # There is none, so this waits until ffmpeg ends.
         log.seek(0)
         return log.read().decode(errors="replace")

@@ -1,4 +1,4 @@
-"""A finished video."""
+"""Defines the result that the engine returns."""
 
 from dataclasses import dataclass, field
 from os import PathLike
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Video:
+    """Holds a generated video's frames and latents, with the request that made it and its statistics."""
+
     frames: Frames = field(repr=False)
     latents: "Tensor" = field(repr=False)  # float32 [1, C, T, H, W], on the CPU
     request: ResolvedRequest

@@ -1,1 +1,1 @@
-"""Making sparse models: upcycling, training, and looking at the routing."""
+"""Upcycles dense models into sparse ones, and trains them."""

@@ -1,4 +1,4 @@
-"""A folder of clips and their captions: a .txt beside each, or one metadata.csv or metadata.jsonl."""
+"""Finds a folder's clips and their captions, in a .txt beside each clip or in one metadata.csv or metadata.jsonl."""
 
 import codecs
 import csv
@@ -23,31 +23,33 @@ TEXT_SUFFIXES = {"", ".txt", ".md", ".json", ".jsonl", ".csv"}
 FILE_COLUMNS = ("filename", "file", "video", "videopath", "videofile", "filepath", "path", "clip")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
 HEADER_ROWS = 20  # a spreadsheet may have a title above its header
-NEEDED = "one column for the clip (file_name, video or path) and one for its caption (text, caption or prompt)"
+NEEDED_COLUMNS = "one column for the clip (file_name, video or path) and one for its caption (text, caption or prompt)"
 
 Row = tuple[int, Any, Any]  # line, file, caption
 
 
 class Clip(NamedTuple):
+    """Pairs a video or a still image with its caption."""
+
     path: Path
     caption: str
 
 
 def find_clips(folder: Path, encoding: str | None = None) -> list[Clip]:
-    """In the order of their paths. Every clip needs a caption, and every listed caption a clip."""
+    """Gives the clips in the order of their paths. Every clip needs a caption, and every listed caption a clip."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
-    files: dict[str, list[Path]] = {}
-    for path in _files_under(folder, set()):
-        files.setdefault(_folded(path.relative_to(folder).as_posix()), []).append(path)
-    tables = [path for name in ("metadata.csv", "metadata.jsonl") for path in files.get(name, ())]
+    files = list(_files_under(folder, set()))
+    by_name: dict[str, list[Path]] = {}
+    for path in files:
+        by_name.setdefault(_normalized(path.relative_to(folder).as_posix()), []).append(path)
+    tables = [path for name in ("metadata.csv", "metadata.jsonl") for path in by_name.get(name, ())]
     if len(tables) > 1:
         raise DataError(f"{folder} has both {tables[0].name} and {tables[1].name}: keep one")
-    every_file = [path for paths in files.values() for path in paths]
-    videos = _without_thumbnails([path for path in every_file if path.suffix.lower() in CLIP_SUFFIXES])
+    videos = _without_thumbnails([path for path in files if path.suffix.lower() in CLIP_SUFFIXES])
 
     def find(name: str, problem: str) -> Path:
-        matches = files.get(_folded(name), [])
+        matches = by_name.get(_normalized(name), [])
         if (folder / name) in matches or (not matches and Path(name).is_absolute() and Path(name).is_file()):
             return folder / name
         if len(matches) != 1:
@@ -55,7 +57,8 @@ def find_clips(folder: Path, encoding: str | None = None) -> list[Clip]:
         return matches[0]
 
     clips = []
-    for table in tables:
+    if tables:
+        table = tables[0]
         read_rows = _csv_rows if table.suffix.lower() == ".csv" else _json_rows
         for line, name, caption in read_rows(table, _read(table, encoding)):
             if not all(isinstance(cell, str) and cell.strip() for cell in (name, caption)):
@@ -64,21 +67,21 @@ def find_clips(folder: Path, encoding: str | None = None) -> list[Clip]:
             clips.append(Clip(find(name, f"{table}, line {line}: there is no clip {name!r}"), caption.strip()))
         if unlisted := sorted(set(videos) - {clip.path for clip in clips}):
             log.warning("%d clips are not in %s, and are left out: %r first", len(unlisted), table, unlisted[0].name)
-    for video in () if tables else videos:
-        name = video.relative_to(folder).with_suffix(".txt").as_posix()
-        text = find(name, f"{video} has no caption: add {Path(name).name}, or a metadata.csv")
-        clips.append(Clip(video, _read(text, encoding).strip()))
-        if not clips[-1].caption:
-            raise DataError(f"{text} is empty")
-    if not tables:
-        _check_lone_captions(every_file, clips)
+    else:
+        for video in videos:
+            name = video.relative_to(folder).with_suffix(".txt").as_posix()
+            text = find(name, f"{video} has no caption: add {Path(name).name}, or a metadata.csv")
+            if not (caption := _read(text, encoding).strip()):
+                raise DataError(f"{text} is empty")
+            clips.append(Clip(video, caption))
+        _check_lone_captions(files, clips)
     if not clips:
         raise DataError(f"{folder} has no clips ({', '.join(sorted(CLIP_SUFFIXES))})")
     return sorted(clips)
 
 
 def _stem(path: Path) -> str:
-    return _folded(str(path.with_suffix("")))
+    return _normalized(str(path.with_suffix("")))
 
 
 def _without_thumbnails(paths: list[Path]) -> list[Path]:
@@ -98,13 +101,13 @@ def _check_lone_captions(files: list[Path], clips: list[Clip]) -> None:
         log.warning("%d text files belong to no clip: %r first", len(lone), next(iter(lone.values())).name)
 
 
-def _folded(name: str) -> str:
-    """Windows does not tell cases apart, and macOS takes accents off their letters."""
+def _normalized(name: str) -> str:
+    """Makes names comparable: Windows ignores letter case, and macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name).lower()
 
 
 def _files_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Through links, and without hidden files such as macOS's ._ ones."""
+    """Follows links, and leaves out hidden files such as macOS's ._ ones."""
     seen.add(folder.resolve())
     for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
         if not path.is_dir():
@@ -140,7 +143,7 @@ def _decoded(data: bytes, encoding: str) -> str | None:
 
 
 def _columns(names: Iterable[str], place: str) -> tuple[int, int] | None:
-    """Where the file and the caption are among these names, if both are."""
+    """Gives the positions of the file column and the caption column, or None if either is missing."""
     names = list(names)
     plain = [re.sub(r"[\W_]", "", name).lower() for name in names]
     found = [[at for at, name in enumerate(plain) if name in known] for known in (FILE_COLUMNS, CAPTION_COLUMNS)]
@@ -173,7 +176,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
                 raise DataError(f"{path}, line {reader.line_num}: {error}") from error
         if columns is not None:
             return
-    raise DataError(f"{path} needs a header with {NEEDED}")
+    raise DataError(f"{path} needs a header with {NEEDED_COLUMNS}")
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
@@ -185,6 +188,6 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path}, line {number} is not JSON: {error}") from error
         if not isinstance(entry, dict) or (columns := _columns(entry, f"{path}, line {number}")) is None:
-            raise DataError(f"{path}, line {number} needs {NEEDED.replace('column', 'key')}")
+            raise DataError(f"{path}, line {number} needs {NEEDED_COLUMNS.replace('column', 'key')}")
         values = list(entry.values())
         yield number, values[columns[0]], values[columns[1]]

@@ -1,4 +1,4 @@
-"""Tensor files that carry a checksum for each tensor, so that damage is found when they are read."""
+"""Writes and reads safetensors files with a checksum for each tensor, so that damage is found on reading."""
 
 import zlib
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Clips and captions as the transformer takes them: encoded once, and kept in the cache folder."""
+"""Encodes clips into latents and captions into embeddings, once, and keeps them in the cache folder."""
 
 import hashlib
 import random
@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from splitreel.checkpoints.checkpoint import Checkpoint
-from splitreel.checkpoints.fingerprint import digest_files
+from splitreel.checkpoints.fingerprint import digest_tensors
 from splitreel.checkpoints.loader import Component
 from splitreel.errors import DataError
 from splitreel.files import content_digest
@@ -32,7 +32,7 @@ Source = TypeVar("Source")
 
 
 class Example(NamedTuple):
-    """One window of a clip, with the clip's caption."""
+    """Names the cache files of one window of a clip, and of the clip's caption."""
 
     latents: Path
     text: Path
@@ -40,6 +40,8 @@ class Example(NamedTuple):
 
 
 class Dataset(NamedTuple):
+    """Lists the examples of each clip, and names the cache file of the empty caption."""
+
     clips: list[list[Example]]  # Copies of one file count as one clip, so that validation holds them all out.
     no_caption: Path
 
@@ -50,7 +52,7 @@ class Dataset(NamedTuple):
         return list(chain.from_iterable(clips[held_out:])), list(chain.from_iterable(clips[:held_out]))
 
 
-def read(path: Path) -> Tensor:
+def read_cached(path: Path) -> Tensor:
     try:
         (tensor,) = read_checked(path, ["encoded"])
     except DataError as error:
@@ -63,24 +65,18 @@ def encode_dataset(
 ) -> Dataset:
     """Fills the cache `folder`, with the processes sharing the work. A file's name is a hash of all that decides it."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    model, device = checkpoint.location.folder, accelerator.device
-    vae_files = [model / "vae/config.json", *checkpoint.weight_files("vae")]
-    text_files = [
-        model / "text_encoder/config.json",
-        checkpoint.tokenizer.path,
-        *checkpoint.weight_files("text_encoder"),
-    ]
-    vae_key = digest_files(vae_files), size.width, size.height, size.num_frames, size.fps
-    text_key = digest_files(text_files), device.type
+    device = accelerator.device
+    vae_key = _digest_encoder(checkpoint, "vae"), size.width, size.height, size.num_frames, size.fps
+    text_key = _digest_encoder(checkpoint, "text_encoder"), content_digest(checkpoint.tokenizer.path), device.type
 
-    def place(*inputs: object) -> Path:
+    def cache_file(*inputs: object) -> Path:
         return folder / f"{hashlib.sha256(repr((VERSION, inputs)).encode()).hexdigest()[:40]}.safetensors"
 
     def my_share(sources: dict[Path, Source]) -> list[tuple[Path, Source]]:
         return list(sources.items())[accelerator.process_index :: accelerator.num_processes]
 
-    texts = {caption: place(text_key, caption) for caption in ("", *(clip.caption for clip in clips))}
-    indexes = {clip.path: place(vae_key, content_digest(clip.path)) for clip in clips}
+    texts = {caption: cache_file(text_key, caption) for caption in ("", *(clip.caption for clip in clips))}
+    indexes = {clip.path: cache_file(vae_key, content_digest(clip.path)) for clip in clips}
     _encode_clips(my_share({index: path for path, index in indexes.items()}), checkpoint, size, device)
     _encode_captions(my_share({file: text for text, file in texts.items()}), checkpoint, device)
     accelerator.wait_for_everyone()
@@ -93,18 +89,23 @@ def encode_dataset(
     return Dataset(list(examples.values()), texts[""])
 
 
+def _digest_encoder(checkpoint: Checkpoint, component: str) -> list[str]:
+    config = checkpoint.location.folder / component / "config.json"
+    return [content_digest(config), *map(digest_tensors, checkpoint.weight_files(component))]
+
+
 def _window_file(index: Path, number: int) -> Path:
     return index.with_stem(f"{index.stem}-{number}")
 
 
 def _windows(index: Path) -> list[tuple[Path, int]]:
-    """A clip's index file holds the length of each of its windows, and is written after them."""
-    return [(_window_file(index, number), length) for number, length in enumerate(read(index).tolist())]
+    """Gives each window's file and length. A clip's index file lists the lengths, and is written after the windows."""
+    return [(_window_file(index, number), length) for number, length in enumerate(read_cached(index).tolist())]
 
 
-def _is_sound(file: Path) -> bool:
+def _is_intact(file: Path) -> bool:
     try:
-        read(file)
+        read_cached(file)
     except DataError:
         return False
     return True
@@ -114,7 +115,7 @@ def _encode_clips(
     clips: list[tuple[Path, Path]], checkpoint: Checkpoint, size: ResolvedRequest, device: torch.device
 ) -> None:
     def is_cached(index: Path) -> bool:
-        return _is_sound(index) and all(_is_sound(file) for file, _ in _windows(index))
+        return _is_intact(index) and all(_is_intact(file) for file, _ in _windows(index))
 
     missing = [(index, path) for index, path in clips if not is_cached(index)]
     if not missing:
@@ -137,7 +138,7 @@ def _encode_clips(
 
 
 def _encode_captions(captions: list[tuple[Path, str]], checkpoint: Checkpoint, device: torch.device) -> None:
-    missing = [(file, caption) for file, caption in captions if not _is_sound(file)]
+    missing = [(file, caption) for file, caption in captions if not _is_intact(file)]
     if not missing:
         return
     encode = _text_encoder(checkpoint, device)
@@ -161,7 +162,7 @@ def _clip_encoder(checkpoint: Checkpoint, device: torch.device) -> Callable[[Fra
 
 
 def _text_encoder(checkpoint: Checkpoint, device: torch.device) -> Callable[[str], Tensor]:
-    """As in inference: in the device's usual dtype, with the vocabulary left on the host."""
+    """Loads the encoder as inference does: in the device's usual dtype, with the vocabulary left on the host."""
     config, dtype = checkpoint.text_encoder, getattr(torch, EngineOptions().dtype_on(device.type))
     component = Component(checkpoint, "text_encoder", dtype)
     encoder = component.text_encoder(device)

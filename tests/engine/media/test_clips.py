@@ -99,13 +99,13 @@ def test_the_matrix_and_range_are_the_tags_or_else_follow_from_the_size(tmp_path
     assert near(frames(flat_clip(tmp_path / "a.mkv", np.array(RED) / 255, matrix, tags, size, "pc" in tags)), RED, 2)
 
 
-def halves(count=1):
+def red_beside_blue(count=1):
     """Red on the left and blue on the right."""
     return np.array([RED, BLUE], np.uint8).repeat(16, 0)[None, None].repeat(32, 1).repeat(count, 0)
 
 
 def test_a_rotation_is_applied(tmp_path):
-    stored = encode(tmp_path / "a.mov", halves(2), "-c:v", "png")
+    stored = encode(tmp_path / "a.mov", red_beside_blue(2), "-c:v", "png")
     frame = frames(convert(tmp_path / "b.mov", "-display_rotation", 90, "-i", stored, "-c", "copy"))[0]
     assert near(frame[0], BLUE) and near(frame[-1], RED)
 
@@ -156,7 +156,7 @@ def test_cover_art_is_not_the_video(tmp_path):
     ("name", "codec"), [("a.mov", "qtrle"), ("a.webm", "libvpx-vp9"), ("a.png", "png"), ("a.apng", "apng")]
 )
 def test_what_is_transparent_is_white(tmp_path, name, codec):
-    picture = halves(1 if codec == "png" else 5)
+    picture = red_beside_blue(1 if codec == "png" else 5)
     picture = np.concatenate([picture, 255 * (picture[..., :1] == RED[0]).astype(np.uint8)], -1)
     options = ("-c:v", codec, "-pix_fmt", "yuva420p") if "vp9" in codec else ("-c:v", codec)
     read = frames(encode(tmp_path / name, picture, *options, pixel_format="rgba"))
@@ -167,7 +167,7 @@ def test_what_is_transparent_is_white(tmp_path, name, codec):
 def test_a_still_is_one_upright_frame(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6  # A viewer turns it clockwise.
-    Image.fromarray(halves()[0]).save(tmp_path / name, exif=exif, quality=100)
+    Image.fromarray(red_beside_blue()[0]).save(tmp_path / name, exif=exif, quality=100)
     (frame,) = frames(tmp_path / name)
     assert near(frame[0], RED, 6) and near(frame[-1], BLUE, 6)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 # `make gpu-check` installs nothing, and may run where the extra is missing.
 pytest.importorskip("imageio_ffmpeg")
@@ -22,14 +22,20 @@ from compare import error
 from shapes import write_clips
 from splitreel import Engine, OptionError, VideoRequest
 from splitreel.analysis.inspection import inspect
+from splitreel.checkpoints import fingerprint
+from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.checkpoints.writing import copy_checkpoint, new_folder
 from splitreel.errors import DataError
 from splitreel.media.mp4 import ffmpeg
+from splitreel.options import EngineOptions
 from splitreel.training import dataset, trainer
 from splitreel.training import train as training
 from splitreel.training.batches import NoiseRange
-from splitreel.training.monitor import complaints
+from splitreel.training.captions import find_clips
+from splitreel.training.monitor import router_warnings
 from splitreel.training.options import TrainOptions
 from splitreel.training.train import Interrupted, train
+from synthetic import edit_json
 
 SETTINGS = {"steps": 4, "batch_size": 4, "learning_rate": 1e-3, "width": 32, "height": 32, "num_frames": 5}
 SETTINGS |= {"validation_clips": 2, "save_every": 2}
@@ -106,10 +112,13 @@ def test_the_warm_up_routes_uniformly(run):
 def test_a_run_that_is_stopped_or_crashes_resumes_to_the_same_bits(run, tmp_path, monkeypatch, recipe):
     whole, step, faults = run(recipe), trainer.Trainer.step, {0: "signal", 3: "crash"}
 
-    def faulty(self, number, draws):
+    def faulty(self, number, samples):
         fault = faults.pop(number, None)
-        os.kill(os.getpid(), signal.SIGTERM) if fault == "signal" else 1 / (fault != "crash")
-        return step(self, number, draws)
+        if fault == "signal":
+            os.kill(os.getpid(), signal.SIGTERM)
+        if fault == "crash":
+            raise ZeroDivisionError
+        return step(self, number, samples)
 
     monkeypatch.setattr(trainer.Trainer, "step", faulty)
     for failure in (Interrupted, ZeroDivisionError):
@@ -118,6 +127,8 @@ def test_a_run_that_is_stopped_or_crashes_resumes_to_the_same_bits(run, tmp_path
         assert not (tmp_path / "out").exists()
     with pytest.raises(OptionError, match="a run with another seed"):
         run(recipe, tmp_path / "out", seed=1)
+    (save,) = tmp_path.glob("out.training/state/*")
+    assert "coach.ring" in load_file(save)  # Runs that are already saved have this key.
     assert not changed(whole, run(recipe, tmp_path / "out"))
     assert curves(tmp_path / "out")["loss/flow"] == curves(whole)["loss/flow"]
 
@@ -183,6 +194,44 @@ def test_clips_are_encoded_once_and_one_that_cannot_be_read_is_named(checkpoint,
     assert reads == ["broken.mp4"] and sorted(path.name for path in tmp_path.iterdir()) == ["more"]
 
 
+def test_the_cache_notices_a_change_to_any_tensor_of_an_encoder(checkpoint, tmp_path):
+    model, cache = shutil.copytree(checkpoint("wan2.1"), tmp_path / "model"), tmp_path / "cache"
+    clips, name = find_clips(write_clips(tmp_path / "clips", 1, frames=5)), "encoder.conv_out.bias"
+    (path,) = model.glob("vae/*.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+
+    def latents():
+        opened = Checkpoint.open(EngineOptions(model=model))
+        size = opened.card.resolve(VideoRequest(prompt="any", width=32, height=32, num_frames=5))
+        encoded = dataset.encode_dataset(clips, opened, size, cache, training.Accelerator())
+        return dataset.read_cached(encoded.clips[0][0].latents)
+
+    with pytest.MonkeyPatch.context() as patch:  # A sample of a real file misses most of it, as it now does here.
+        patch.setattr(fingerprint, "SAMPLE_BYTES", 1)
+        patch.setattr(fingerprint, "SAMPLES", 1)
+        before = latents()
+        save_file(tensors | {name: tensors[name] + 1}, path, {"format": "pt"})
+        assert not torch.equal(latents(), before)
+
+
+@pytest.mark.parametrize(("recipe", "losses"), [("channel-split", {"balance", "z"}), (None, set())])
+def test_the_stored_recipe_decides_the_losses_whatever_the_router_is(checkpoint, data, tmp_path, recipe, losses):
+    config = shutil.copytree(checkpoint("top-k"), tmp_path / "model") / "transformer/config.json"
+    edit_json(config, moe=json.loads(config.read_text())["moe"] | {"format": 2, "recipe": recipe})
+    options = TrainOptions(**SETTINGS | {"steps": 1, "validation_clips": 0}, cache_dir=data.parent / "cache")
+    train(str(tmp_path / "model"), data, tmp_path / "out", options)
+    assert {tag[5:] for tag in curves(tmp_path / "out") if tag.startswith("loss/")} == losses | {"flow"}
+    assert json.loads((tmp_path / "out/transformer/config.json").read_text())["moe"]["recipe"] == recipe
+
+
+def test_a_transformer_that_is_not_trained_keeps_its_prototypes(checkpoint, tmp_path):
+    model, name = shutil.copytree(checkpoint("deep role-split"), tmp_path / "model"), "prototypes.safetensors"
+    save_file({"transformer_2/0/semantic": torch.randn(20, 64)}, model / "transformer_2" / name)
+    with new_folder(tmp_path / "out") as folder:
+        copy_checkpoint(Checkpoint.open(EngineOptions(model=model)), folder, rewritten=["transformer"])
+    assert (tmp_path / "out/transformer_2" / name).read_bytes() == (model / "transformer_2" / name).read_bytes()
+
+
 def damage(path, how):
     data = path.read_bytes()
     path.write_bytes(data[: len(data) // 2] if how == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
@@ -203,11 +252,11 @@ def test_damaged_cache_files_are_made_again(checkpoint, data, tmp_path):
 def test_a_damaged_or_older_save_is_named_and_kept(run, tmp_path, monkeypatch):
     step, steps = trainer.Trainer.step, []
 
-    def crash_in_the_second_transformer(self, number, draws):
+    def crash_in_the_second_transformer(self, number, samples):
         steps.append(number)
         if len(steps) == 4:
             raise KeyboardInterrupt
-        return step(self, number, draws)
+        return step(self, number, samples)
 
     def resume():
         return run("a14b", tmp_path / "out", steps=2, save_every=1)
@@ -240,7 +289,7 @@ def test_every_window_is_used_and_no_clip_is_in_both_training_and_validation(che
 
     def watching(name, method):
         def watched(self, *arguments):
-            seen[name] |= {draw.example.latents.stem for draw in arguments[-1]}
+            seen[name] |= {sample.example.latents.stem for sample in arguments[-1]}
             return method(self, *arguments)
 
         return watched
@@ -290,5 +339,5 @@ def test_a_noise_range_spans_its_transformers_sigmas(low, high):
 
 def test_a_uniform_router_and_a_dead_expert_are_named():
     load = {"layer": 2, "group": "spatial", "tokens": [500, 500, 500], "entropy": 0.9}
-    assert complaints(load) == [] and "stays uniform in layer 2" in complaints(load | {"entropy": 0.999})[0]
-    assert complaints(load | {"tokens": [900, 1, 600]}) == ["dead experts in layer 2, group spatial: 1"]
+    assert router_warnings(load) == [] and "stays uniform in layer 2" in router_warnings(load | {"entropy": 0.999})[0]
+    assert router_warnings(load | {"tokens": [900, 1, 600]}) == ["dead experts in layer 2, group spatial: 1"]

@@ -49,6 +49,8 @@ def test_experts_are_made_of_the_dense_neurons_and_the_card_comes_along(checkpoi
         assert error(downs.mT, down.T[neurons][..., slice(*group.writes)]) < 0.02
         assert len(ups.unique(dim=0)) == group.experts and all(len(set(row)) == group.width for row in neurons.tolist())
     assert abs(result.active / result.dense - 1) < 0.03
+    entry = json.loads((tmp_path / "transformer/config.json").read_text())["moe"]
+    assert (entry["format"], entry["recipe"]) == (2, recipe)
     assert Engine.load(tmp_path, device="cpu").card.defaults.guidance_scale == 2
 
 

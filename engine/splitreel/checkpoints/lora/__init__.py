@@ -1,1 +1,1 @@
-"""Finding LoRA files, and reading them as changes to a checkpoint's tensors."""
+"""Finds LoRA files, and reads them as changes to a checkpoint's tensors."""

@@ -1,4 +1,4 @@
-"""A LoRA file's keys as changes to a checkpoint's tensors. Every key is used, or the file is refused."""
+"""Reads a LoRA file as changes to a checkpoint's tensors. Every key is used, or the file is refused."""
 
 import math
 from typing import NamedTuple
@@ -7,27 +7,26 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from splitreel.checkpoints.lora.files import LoraFile
-from splitreel.checkpoints.lora.keys import Part, parts_by_module
+from splitreel.checkpoints.lora.keys import LoraTensor, tensors_by_module
 from splitreel.checkpoints.lora.scales import read_scales
 from splitreel.errors import CheckpointError
 from splitreel.models.family import LoraNames
 
 
 class Change(NamedTuple):
-    """Adds scale · up · down, or scale · up alone."""
+    """Adds scale · up · down to a tensor, or scale · up if there is no `down`."""
 
     scale: float
     up: Tensor
     down: Tensor | None = None
 
     def add_to(self, tensor: Tensor) -> None:
-        """`tensor` is float32."""
+        """Changes a float32 tensor in place."""
         if self.down is None:
             tensor.add_(self.up.view_as(tensor), alpha=self.scale)
         else:
-            tensor.view(len(tensor), -1).addmm_(
-                self.up.float().flatten(1), self.down.float().flatten(1), alpha=self.scale
-            )
+            up, down = self.up.float().flatten(1), self.down.float().flatten(1)
+            tensor.view(len(tensor), -1).addmm_(up, down, alpha=self.scale)
 
 
 def read_lora(file: LoraFile, shapes: dict[str, list[int]], other_names: LoraNames) -> list[tuple[str, Change]]:
@@ -37,7 +36,7 @@ def read_lora(file: LoraFile, shapes: dict[str, list[int]], other_names: LoraNam
             tensors, header = {key: opened.get_tensor(key) for key in opened.keys()}, opened.metadata() or {}  # noqa: SIM118
         if not tensors:
             raise ValueError("it holds no tensor")
-        modules = parts_by_module(tensors, shapes, file.transformer, other_names)
+        modules = tensors_by_module(tensors, shapes, file.transformer, other_names)
         for module, parts in modules.items():
             _check(module, parts, shapes)
         scales = read_scales(file, header, {module: parts for module, parts in modules.items() if "down" in parts})
@@ -48,10 +47,9 @@ def read_lora(file: LoraFile, shapes: dict[str, list[int]], other_names: LoraNam
     for module, parts in modules.items():
         for role, part in parts.items():
             target = _target(module, role, shapes)
-            if role == "up":
-                changes.append((target, Change(strength * scales[module], part.tensor, parts["down"].tensor)))
-            elif role == "up_bias":
-                changes.append((target, Change(strength * scales[module], part.tensor)))
+            if role in ("up", "up_bias"):
+                down = parts["down"].tensor if role == "up" else None
+                changes.append((target, Change(strength * scales[module], part.tensor, down)))
             elif role in ("diff", "diff_b"):
                 changes.append((target, Change(strength, part.tensor)))
     # A weight gets its low-rank change first, so that the rounding does not depend on the order of the keys.
@@ -64,7 +62,7 @@ def _target(module: str, role: str, shapes: dict[str, list[int]]) -> str:
     return module if module in shapes else f"{module}.weight"
 
 
-def _check(module: str, parts: dict[str, Part], shapes: dict[str, list[int]]) -> None:
+def _check(module: str, parts: dict[str, LoraTensor], shapes: dict[str, list[int]]) -> None:
     """Raises ValueError unless these tensors are complete, hold numbers and fit the module."""
     for role in ("down", "up", "alpha", "up_bias", "diff", "diff_b"):
         if role not in parts:
@@ -81,10 +79,7 @@ def _check(module: str, parts: dict[str, Part], shapes: dict[str, list[int]]) ->
         if role == "down":
             fits = tensor.dim() >= 2 and len(tensor) > 0 and tensor[0].numel() == math.prod(inputs)
         elif role == "up":
-            fits = tensor.dim() >= 2 and (len(tensor), math.prod(tensor.shape[1:])) == (
-                outputs,
-                len(parts["down"].tensor),
-            )
+            fits = tensor.dim() >= 2 and tensor.flatten(1).shape == (outputs, len(parts["down"].tensor))
         else:
             fits = [size for size in (outputs, *inputs) if size != 1] == [size for size in tensor.shape if size != 1]
         if target not in shapes or not fits:

@@ -1,4 +1,4 @@
-"""Which LoRA files there are, and which transformer each is for. No weight is read."""
+"""Finds each LoRA's file and the transformer that it is for, without reading any weight."""
 
 import re
 from pathlib import Path
@@ -14,13 +14,15 @@ STANDARD_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors
 
 
 class LoraFile(NamedTuple):
+    """Names a LoRA file on this machine, and the transformer that it changes."""
+
     path: Path
     transformer: str
     pinned: Lora  # names this very file for another process, or another machine
 
     @property
     def peft_config(self) -> Path | None:
-        """PEFT keeps alpha beside the weights."""
+        """Gives the file beside the weights in which PEFT keeps alpha, if there is one."""
         config = self.path.with_name(PEFT_CONFIG)
         return config if config.is_file() else None
 
@@ -35,6 +37,7 @@ class LoraFile(NamedTuple):
         return [path for path in _weight_files(self.path.parent) if path != self.path]
 
     def identity(self) -> str:
+        """Gives this LoRA's part of the model's fingerprint. Stored jobs are compared with it."""
         digests = [content_digest(path) for path in (self.path, self.peft_config) if path]
         return f"{digests}:{self.pinned.strength}@{self.transformer}"
 
@@ -49,12 +52,13 @@ def locate_lora(lora: Lora, transformers: list[str]) -> LoraFile:
     name = str(path)
     if not path.is_file():
         hub = HUB_FILE.fullmatch(lora.file)
-        if hub is None or Path(lora.file.partition("/")[0]).is_dir():  # a slip in a local path, then
+        if hub is None or Path(lora.file.partition("/")[0]).is_dir():  # It is a mistyped local path.
             raise CheckpointError(f"there is no LoRA file {path}; one on the hub is named owner/name/file.safetensors")
         path, name = _download(lora.file, hub["repo"], hub["revision"], hub["file"])
     if path.suffix.lower() != ".safetensors":
         raise CheckpointError(f"{path} is not a .safetensors file, and no other kind of LoRA is read")
-    return LoraFile(path, transformers[lora.aim == "low"], lora.model_copy(update={"file": name}))
+    transformer = transformers[1] if lora.aim == "low" else transformers[0]
+    return LoraFile(path, transformer, lora.model_copy(update={"file": name}))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -25,17 +25,19 @@ ROLES = {
 }
 
 
-class Part(NamedTuple):
+class LoraTensor(NamedTuple):
+    """Holds one tensor of a LoRA file, with the names by which a pattern may refer to its module."""
+
     key: str
     tensor: Tensor
-    names: tuple[str, ...]  # The module's path as the key has it, without its prefixes, and in the checkpoint.
+    names: tuple[str, ...]  # the module's path in the key, that without prefixes, and the checkpoint's name for it
 
 
-def parts_by_module(
+def tensors_by_module(
     tensors: dict[str, Tensor], shapes: dict[str, list[int]], transformer: str, other_names: LoraNames
-) -> dict[str, dict[str, Part]]:
+) -> dict[str, dict[str, LoraTensor]]:
     """Groups the tensors by the module that they change, and then by their role. Raises ValueError for a stray key."""
-    spellings, modules = _spellings(shapes, other_names), defaultdict[str, dict[str, Part]](dict)
+    spellings, modules = _spellings(shapes, other_names), defaultdict[str, dict[str, LoraTensor]](dict)
     adapters = set()
     for key, tensor in tensors.items():
         path, role, adapter = _split(key)
@@ -52,7 +54,7 @@ def parts_by_module(
         parts = modules[spellings[name]]
         if role in parts:
             raise ValueError(f"its keys {parts[role].key!a} and {key!a} are for the same tensor")
-        parts[role] = Part(key, tensor, (path, bare, spellings[name]))
+        parts[role] = LoraTensor(key, tensor, (path, bare, spellings[name]))
     return modules
 
 
@@ -60,10 +62,10 @@ def _spellings(shapes: dict[str, list[int]], other_names: LoraNames) -> dict[str
     """Maps each name of a module, with underscores for dots as Kohya has them, to its name in the checkpoint."""
     names: dict[str, str] = {}
     for module in {re.sub(r"\.(weight|bias)$", "", key) for key in shapes}:
-        makers = module
+        original = module
         for pattern, replacement in other_names:
-            makers = re.sub(pattern, replacement, makers)
-        names |= {module.replace(".", "_"): module, makers.replace(".", "_"): module}
+            original = re.sub(pattern, replacement, original)
+        names |= {module.replace(".", "_"): module, original.replace(".", "_"): module}
     return names
 
 

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from splitreel.checkpoints.lora.files import PEFT_CONFIG, STANDARD_NAMES, LoraFile
-from splitreel.checkpoints.lora.keys import Part
+from splitreel.checkpoints.lora.keys import LoraTensor
 from splitreel.checkpoints.lora.patterns import match_patterns
 from splitreel.checkpoints.lora.settings import Setting, Settings, find_settings
 from splitreel.schema import unique_keys
 
-Modules = dict[str, dict[str, Part]]
+Modules = dict[str, dict[str, LoraTensor]]
 # PEFT subtracts these adapters' first values from the base model, so they fit only that changed model.
 CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 TOLERANCE = 2**-7  # An alpha tensor may have been rounded to bfloat16.
@@ -26,11 +26,11 @@ def read_scales(file: LoraFile, header: dict[str, str], modules: Modules) -> dic
         # musubi-tuner's convert_lora.py renames the matrices, multiplies them by the scale, and keeps the old header.
         header = {name: value for name, value in header.items() if not name.startswith("ss_")}
     settings, config = find_settings(header, "its header"), _read_config(file)
+    # An adapter_config.json in a folder of several LoRAs may belong to another one. It is used if PEFT or diffusers
+    # wrote this file, or if this file has PEFT's keys and is alone.
     others = {path.name for path in file.neighbours()}
-    if file.path.name in STANDARD_NAMES or any(key.startswith("base_model.") for key in keys):
-        owns_config = True
-    else:
-        owns_config = peft_keys and not others and not file.on_hub
+    standard = file.path.name in STANDARD_NAMES or any(key.startswith("base_model.") for key in keys)
+    owns_config = standard or (peft_keys and not others and not file.on_hub)
     if owns_config:
         for kind, found in config.items():
             settings[kind] += found
@@ -96,7 +96,7 @@ def _scales(settings: Settings, modules: Modules) -> dict[str, float]:
             scales[module] = alpha / divisor
         else:
             contradictions.append(f"its key {parts['alpha'].key!a} is {own:g}, and {_quoted(stated[module][0])}")
-    # A module may differ from the default. A default that is true of no module is a second opinion.
+    # Some modules may differ from the stated default. If all of them do, the file contradicts itself.
     if contradictions and (stabilised or len(contradictions) == len(modules)):
         raise ValueError(f"it states two alphas: {contradictions[0]}")
 
@@ -127,7 +127,7 @@ def _fits_ranks(settings: Settings, modules: Modules) -> bool:
     return not stated or bool(settings["rank_pattern"]) or not stated.isdisjoint(ranks)
 
 
-def _own_alpha(part: Part) -> float:
+def _own_alpha(part: LoraTensor) -> float:
     values = part.tensor.flatten()[:2].tolist()
     # Kohya reads an alpha of 0 as the rank, and ComfyUI as 0.
     if len(values) != 1 or type(values[0]) not in (int, float) or not math.isfinite(values[0]) or values[0] == 0:
@@ -137,6 +137,7 @@ def _own_alpha(part: Part) -> float:
 
 
 def _agreed(settings: list[Setting], read: Callable[[Setting], float]) -> float | None:
+    """Gives the value that all these settings state, or None if there are none."""
     for other in settings[1:]:
         if read(other) != read(settings[0]):
             raise ValueError(f"it states two scales: {_quoted(settings[0])}, and {_quoted(other)}")

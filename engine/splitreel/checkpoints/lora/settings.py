@@ -30,6 +30,8 @@ LONGEST_NAME = 1000
 
 
 class Setting(NamedTuple):
+    """Holds one value that a header or a configuration states."""
+
     place: str  # Where it was found, for messages: "lora_config.lora_alpha in its header".
     value: Any
 

@@ -1,18 +1,22 @@
-"""The `moe` entry of a SplitMoE checkpoint. Every key is required, so no reader ever guesses one."""
+"""The `moe` entry of a SplitMoE checkpoint. Every key is required, so that a reader never has to guess one."""
 
 from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from splitreel.schema import Frozen
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 MAX_EXPERTS = 4096
+_NOT_STORED = object()  # This stands for the recipe of a format 1 entry, until the router's keys have been read.
 
-Channels = tuple[NonNegativeInt, PositiveInt]  # half-open
+Channels = tuple[NonNegativeInt, PositiveInt]  # a half-open range
+Recipe = Literal["channel-split", "role-split", "top-k"]
 
 
 class GroupConfig(Frozen):
+    """Describes a set of experts that share a router, and the channels that they read and write."""
+
     name: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
     experts: Annotated[int, Field(ge=1, le=MAX_EXPERTS)]
     top_k: PositiveInt
@@ -38,8 +42,10 @@ class GroupConfig(Frozen):
 
 
 class MoEConfig(Frozen):
-    GATED: ClassVar[bool] = False  # experts are GELU with biases, or SwiGLU with none
-    format: Literal[1]
+    """Describes a transformer's sparse layers. An entry of format 1 is converted to format 2 as it is read."""
+
+    GATED: ClassVar[bool] = False  # Gated experts are SwiGLU with no biases, and the others are GELU with biases.
+    format: Literal[2]
     layers: tuple[NonNegativeInt, ...]
     score: Literal["sigmoid", "softmax"]
     cosine_scale: float | None
@@ -49,14 +55,30 @@ class MoEConfig(Frozen):
     capacity_factor: PositiveFloat | None
     batch_priority: bool
     groups: Annotated[tuple[GroupConfig, ...], Field(min_length=1)]
+    recipe: Recipe | None  # It decides how the routers are trained, and has no effect on inference.
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_newer(cls, entry: Any) -> Any:
-        """Comes first, since a newer format's unknown keys would hide the cause."""
-        if isinstance(entry, dict) and isinstance(entry.get("format"), int) and entry["format"] > FORMAT:
-            raise ValueError(f"format {entry['format']} is newer than the {FORMAT} that this release reads: upgrade")
-        return entry
+    def _read_format(cls, entry: Any) -> Any:
+        """Runs before the keys are checked, since errors about a newer format's keys would hide the cause."""
+        stated = entry.get("format") if isinstance(entry, dict) else None
+        if isinstance(stated, int) and stated > FORMAT:
+            raise ValueError(f"format {stated} is newer than the {FORMAT} that this release reads: upgrade")
+        if stated != 1:
+            return entry
+        if "recipe" in entry:
+            raise ValueError("format 1 has no recipe key: remove it, or set format to 2")
+        return entry | {"format": FORMAT, "recipe": _NOT_STORED}
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _infer_format_1_recipe(cls, recipe: Any, info: ValidationInfo) -> Any:
+        """Format 1 does not name its recipe, but each of the three has a different router."""
+        if recipe is not _NOT_STORED:
+            return recipe
+        if info.data.get("score") == "sigmoid":
+            return "role-split"
+        return "top-k" if info.data.get("normalize") else "channel-split"
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -66,7 +88,7 @@ class MoEConfig(Frozen):
 
     @property
     def bands(self) -> tuple[int, int]:
-        """Into how many equal runs a group's experts fall, and from how many of them a token may choose."""
+        """Gives the number of equal bands that a group's experts form, and how many of them a token may choose from."""
         return 1, 1
 
     def check_fits(self, width: int, layers: int) -> None:
@@ -78,9 +100,10 @@ class MoEConfig(Frozen):
 
 
 class GatedMoEConfig(MoEConfig):
-    """LingBot's kind, which format 1 has no keys for."""
+    """Describes gated experts with DeepSeek's group-limited routing. A SplitMoE entry has no keys for these."""
 
     GATED = True
+    recipe: Recipe | None = None
     band_count: PositiveInt
     bands_kept: PositiveInt
 
@@ -90,7 +113,9 @@ class GatedMoEConfig(MoEConfig):
 
     @model_validator(mode="after")
     def _check_bands(self) -> Self:
-        for group in self.groups if self.band_count > 1 else ():
+        if self.band_count == 1:
+            return self
+        for group in self.groups:
             size, left = divmod(group.experts, self.band_count)
             if left or size < 2 or self.bands_kept > self.band_count or self.bands_kept * size < group.top_k:
                 raise ValueError(

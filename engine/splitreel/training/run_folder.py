@@ -1,9 +1,11 @@
-"""A run's folder, OUT.training: what it was started with, its saved state, its curves and finished transformers."""
+"""Saves a training run so that it can be resumed.
+
+torch.distributed.checkpoint is not used: its ranks exchange pickles, and its files have no checksums.
+"""
 
 import contextlib
 import fcntl
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,14 +16,16 @@ from torch import Tensor
 
 from splitreel.checkpoints.writing import new_folder
 from splitreel.errors import DataError, OptionError
-from splitreel.files import atomically, content_digest
+from splitreel.files import atomically, content_digest, sync
 from splitreel.training.checked import read_checked, save_checked
 
 FORMAT = 2  # Format 1 did not state itself. Its runs saw only the start of each clip, and some in wrong colours.
 DIGESTS = "digests.json"  # in a finished transformer's folder
 
 
-class Progress:
+class RunFolder:
+    """Manages OUT.training, which holds a run's settings, saved state, curves and finished transformers."""
+
     def __init__(self, out: Path, accelerator: Accelerator) -> None:
         self.folder, self._accelerator = out.with_name(f"{out.name}.training"), accelerator
         self.logs = self.folder / "logs"
@@ -51,33 +55,30 @@ class Progress:
                 "from the clips: finish it with that release, or delete that folder to start again"
             )
 
-    def claim(self, settings: dict[str, Any]) -> None:
-        """Starts a run, or goes on with one that had the same settings."""
+    @contextlib.contextmanager
+    def claim(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Locks the folder, to start a run or to resume one that had the same settings."""
         path, settings = self.folder / "settings.json", settings | {"format": FORMAT}
-        if self._accelerator.is_main_process:
-            if not path.exists():
-                with new_folder(self.folder) as folder:
-                    (folder / path.name).write_text(json.dumps(settings, indent=2))
-            self._lock = path.open()
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise OptionError(f"another run is using {self.folder}") from error
-        self._accelerator.wait_for_everyone()
-        if self._has_saves():
-            before = self._settings()
-            if changed := [name for name, value in settings.items() if before.get(name) != value]:
-                advice = "run it as it was, or delete that folder to start again"
-                raise OptionError(f"{self.folder} holds a run with another {', '.join(changed)}: {advice}")
-        elif self._accelerator.is_main_process:  # An earlier try saved nothing, having run out of memory, say.
-            with path.open("w") as file:  # It is written in place, since the lock is on this file.
-                json.dump(settings, file, indent=2)
-                file.flush()
-                os.fsync(file.fileno())
-
-    def release(self) -> None:
-        if hasattr(self, "_lock"):
-            self._lock.close()
+        with contextlib.ExitStack() as stack:
+            if self._accelerator.is_main_process:
+                if not path.exists():
+                    with new_folder(self.folder) as folder:
+                        (folder / path.name).write_text(json.dumps(settings, indent=2))
+                lock = stack.enter_context(path.open("r+"))  # NFS locks only a file that is open for writing.
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError as error:
+                    raise OptionError(f"another run is using {self.folder}") from error
+            self._accelerator.wait_for_everyone()
+            if self._has_saves():
+                saved = self._settings()  # It lacks any setting that is newer than the run.
+                if changed := [name for name, value in settings.items() if saved.get(name, value) != value]:
+                    advice = "run it as it was, or delete that folder to start again"
+                    raise OptionError(f"{self.folder} holds a run with another {', '.join(changed)}: {advice}")
+            elif self._accelerator.is_main_process:  # An earlier try may have run out of memory before any save.
+                path.write_text(json.dumps(settings, indent=2))  # It is written in place, since the lock is on it.
+                sync(path)
+            yield
 
     @contextlib.contextmanager
     def finishing(self, transformer: str) -> Iterator[Path]:
@@ -87,6 +88,7 @@ class Progress:
             (folder / DIGESTS).write_text(json.dumps({path.name: content_digest(path) for path in folder.iterdir()}))
 
     def finished_files(self, transformer: str) -> list[Path]:
+        """Lists a finished transformer's files, after checking that none is damaged."""
         folder = self.finished(transformer)
         with self._reading(folder / DIGESTS):
             digests = dict(json.loads((folder / DIGESTS).read_bytes()))
@@ -102,14 +104,14 @@ class Progress:
     def _marker(self, transformer: str) -> Path:
         return self.folder / f"{transformer}.step"
 
-    def _part(self, transformer: str, step: int, shards: int) -> Path:
+    def _shard_file(self, transformer: str, step: int, shards: int) -> Path:
         rank = self._accelerator.process_index % shards
         return self.folder / "state" / f"{transformer}-{step}-{rank + 1}-of-{shards}.safetensors"
 
     def save(self, transformer: str, step: int, state: dict[str, Tensor], shards: int) -> None:
-        """The marker moves only once every part is on disk."""
+        """Writes each shard, and only then points the marker file at this step and deletes the earlier save."""
         if self._accelerator.process_index < shards:
-            (path := self._part(transformer, step, shards)).parent.mkdir(exist_ok=True)
+            (path := self._shard_file(transformer, step, shards)).parent.mkdir(exist_ok=True)
             save_checked(state, path)
         self._accelerator.wait_for_everyone()
         if self._accelerator.is_main_process:
@@ -121,17 +123,20 @@ class Progress:
         self._accelerator.wait_for_everyone()
 
     def restore(self, transformer: str, state: dict[str, Tensor], shards: int) -> int:
-        """Gives the number of steps done."""
+        """Copies the last save, if there is one, into `state`. Gives the number of steps done."""
         if not self._marker(transformer).exists():
             return 0
         with self._reading(self._marker(transformer)):
             step, saved_shards = map(int, self._marker(transformer).read_text().split())
         if saved_shards != shards:
             raise OptionError(f"{self.folder} holds a state in {saved_shards} shards, and this run has {shards}")
-        with self._reading(path := self._part(transformer, step, shards)):
+        with self._reading(path := self._shard_file(transformer, step, shards)):
             for tensor, saved in zip(state.values(), read_checked(path, state), strict=True):
                 tensor.copy_(saved)
         return step
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder)
+        """Deletes the folder. Call it after `claim` has ended, since NFS cannot delete a file that is open."""
+        if self._accelerator.is_main_process:
+            shutil.rmtree(self.folder)
+        self._accelerator.wait_for_everyone()
