@@ -1,4 +1,4 @@
-"""The public `Engine`: it loads a model, and makes videos with it."""
+"""The public `Engine` loads a model, and makes videos with it."""
 
 import gc
 import logging
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """A loaded model. It makes one video at a time, and calls from other threads wait their turn.
+    """Holds a loaded model. It makes one video at a time, and calls from other threads wait their turn.
 
     With several devices, this process is the first rank (the leader), and it starts a process for each of the others.
     """
@@ -89,8 +89,8 @@ class Engine:
             plan = runner.plan(self.checkpoint.resolve(request), resume)
             if not self.ranks_alive:
                 self._pool = self._new_pool()
-                with self._pool.starting() as context:
-                    runner.rejoin(context)
+                with self._pool.starting(self.budget) as context:
+                    runner.context = context
             with self._pool.running(plan.request, resume) as follower_costs:
                 result = runner.run(plan, observer or Observer(), routing_stats)
         assert result.frames is not None
@@ -100,7 +100,7 @@ class Engine:
     def close(self) -> None:
         """Gives the model's memory back, and ends the other ranks."""
         with self._lock:
-            self._pool.end()
+            self._pool.close()
             if self._runner is not None:
                 self._runner.networks.cache.close()
             self._runner = None
@@ -123,7 +123,7 @@ class Engine:
 
     @property
     def ranks_alive(self) -> bool:
-        """False once a failure has ended the other ranks. The next video starts them again."""
+        """Is false once a failure has ended the other ranks. The next video starts them again."""
         return self._pool.alive
 
     def _open_runner(self) -> ModelRunner:

@@ -18,7 +18,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
@@ -28,10 +27,13 @@ log = logging.getLogger(__name__)
 Payload = bytes | memoryview
 LENGTHS = struct.Struct("!IQ")
 HEARTBEAT_SECONDS = 0.5
+KILL_SECONDS = 2  # a process that is stuck in a driver outlives SIGKILL, so the wait for it is limited
 LARGE_PAYLOAD_BYTES = 2**20
 
 
 class Message(BaseModel):
+    """Is sent as JSON, apart from its payload, which follows as raw bytes."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
     payload: Payload = Field(default=b"", exclude=True, repr=False)
 
@@ -41,7 +43,7 @@ class ProcessLost(Exception):
 
 
 class Channel:
-    """One end of the socket pair. `messages` decodes the kinds of message that may arrive."""
+    """Reads and writes messages at one end of the socket pair. `messages` decodes those that arrive."""
 
     def __init__(self, connection: socket.socket, messages: TypeAdapter[Any]) -> None:
         self.connection, self._messages = connection, messages
@@ -70,7 +72,7 @@ class Channel:
 
 
 class ChildProcess:
-    """The parent's side. With `own_session`, Ctrl-C does not reach the child, and `kill` ends its children too."""
+    """Starts a child and talks to it. With `own_session`, Ctrl-C does not reach it, and `kill` ends its children."""
 
     def __init__(
         self, module: str, messages: TypeAdapter[Any], environment: dict[str, str], own_session: bool = False
@@ -85,21 +87,14 @@ class ChildProcess:
                 start_new_session=own_session,
             )
         self._channel, self._own_session = Channel(ours, messages), own_session
-        self._writer = ThreadPoolExecutor(1)
+        self._outbox = queue.SimpleQueue[Message | None]()
+        threading.Thread(target=_write_to_child, args=(self._channel, self._outbox), daemon=True).start()
+        weakref.finalize(self, self._outbox.put, None)
         weakref.finalize(self, ours.close)
 
     def send(self, message: Message) -> None:
         """Never waits. If the child is gone, `receive` says so."""
-        with contextlib.suppress(RuntimeError):  # it has been killed
-            self._writer.submit(self._write, message)
-
-    def _write(self, message: Message) -> None:
-        try:
-            self._channel.write(message)
-        except Exception as error:
-            if not isinstance(error, OSError):
-                log.exception("cannot send a message to a child process")
-            self._channel.connection.shutdown(socket.SHUT_WR)  # a child that can hear nothing more exits
+        self._outbox.put(message)
 
     def receive(self, silent_seconds: int | None = None) -> Message:
         """Waits for the next message, or raises ProcessLost."""
@@ -111,30 +106,44 @@ class ChildProcess:
         try:
             return self._channel.read()
         except OSError as error:
-            status = self._exit_status(seconds=5)
+            status = self.exit_status(seconds=5)
             if status is None:
                 raise ProcessLost("closed its connection") from error
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise ProcessLost(cause) from error
 
-    def kill(self) -> None:
+    def kill(self, wait: bool = True) -> None:
         if self._own_session:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
-        self._writer.shutdown(wait=False, cancel_futures=True)
+        self._outbox.put(None)
         with contextlib.suppress(OSError):  # it is closed already
             self._channel.connection.shutdown(socket.SHUT_RDWR)
-        self._exit_status(seconds=2)
+        if wait:
+            self.exit_status(KILL_SECONDS)
 
-    def _exit_status(self, seconds: float) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver outlives SIGKILL
+    def exit_status(self, seconds: float) -> int | None:
+        """Waits for the child to end. Returns None if it has not after this long."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
             return self._process.wait(seconds)
         return None
 
 
+def _write_to_child(channel: Channel, outbox: queue.SimpleQueue[Message | None]) -> None:
+    try:
+        while (message := outbox.get()) is not None:
+            channel.write(message)
+            del message  # a payload can be large
+    except Exception as error:
+        if not isinstance(error, OSError):
+            log.exception("cannot send a message to a child process")
+        with contextlib.suppress(OSError):
+            channel.connection.shutdown(socket.SHUT_WR)  # a child that can hear nothing more exits
+
+
 class ParentProcess:
-    """The child's side. One thread sends, the main thread listens, and the child does its work on a third."""
+    """Lets a child talk to its parent. One thread sends, the main thread listens, and a third does the work."""
 
     def __init__(self, messages: TypeAdapter[Any]) -> None:
         connection = socket.socket(fileno=int(sys.argv[1]))
@@ -176,5 +185,6 @@ def _then_exit() -> Iterator[None]:
         pass
     except Exception:
         log.exception("cannot talk to the parent process")
+        os._exit(1)
     finally:
         os._exit(0)

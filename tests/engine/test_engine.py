@@ -152,12 +152,12 @@ def test_the_demo_is_sparse_and_names_the_words_that_it_does_not_know(demo):
 @pytest.mark.gpu
 def test_triton_gives_the_video_that_torch_gives(checkpoint, device):
     request = SMALL.model_copy(update={"num_inference_steps": 2, "num_frames": 5, "width": 16})
-    fused, twins = (
+    fused, reference = (
         Engine.load(checkpoint("channel-split"), device=device, dtype="float32", kernels=name).generate(request)
         for name in ("triton", "torch")
     )
-    assert error(fused.latents, twins.latents) < 1e-4
-    assert np.abs(fused.frames.astype(int) - twins.frames).max() <= 1
+    assert error(fused.latents, reference.latents) < 1e-4
+    assert np.abs(fused.frames.astype(int) - reference.frames).max() <= 1
 
 
 @pytest.mark.gpu

@@ -49,8 +49,8 @@ for number, case in enumerate(json.loads((folder / "cases.json").read_text())):
         runner, pixels, sent = ModelRunner(options, checkpoint, target, ranks, request), [], []
         runner.networks.vae.register_forward_hook(partial(keep_pixels, pixels))
         state = runner.run(runner.plan(checkpoint.resolve(request), None), CountBytes(ranks, sent)).state
-    latents, pixels, tally, sent = state.latents, torch.cat(pixels), RoutingStats(state.routing), sent[-1] - sent[0]
+    latents, pixels, stats, sent = state.latents, torch.cat(pixels), RoutingStats(state.routing), sent[-1] - sent[0]
     save_file({"latents": latents.contiguous(), "pixels": pixels.contiguous()}, folder / f"{number}-{rank}.safetensors")
     models = runner.networks.transformers.values()
     held = [key for model in models for key, tensor in model.named_parameters() if not tensor.is_meta]
-    (folder / f"{number}-{rank}.json").write_text(json.dumps({"loads": tally.read(), "sent": sent, "held": held}))
+    (folder / f"{number}-{rank}.json").write_text(json.dumps({"loads": stats.read(), "sent": sent, "held": held}))

@@ -18,7 +18,7 @@ EXCHANGE_TIMEOUT = timedelta(hours=6)  # a rank that dies is noticed at once, an
 
 
 def host_store() -> dist.TCPStore:
-    """The store through which the ranks find each other. Left to itself, it would listen on every address."""
+    """Starts the store through which the ranks find each other. Left to itself, it would listen on every address."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(LOOPBACK, port, is_master=True, timeout=JOIN_TIMEOUT, master_listen_fd=listener.detach())

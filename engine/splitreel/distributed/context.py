@@ -1,4 +1,4 @@
-"""One rank's view of the others: its share of each stage, and keeping in step with them."""
+"""Gives one rank its share of each stage, and keeps it in step with the other ranks."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ class CancelledByLeader(Exception):
 
 
 class ParallelContext:
-    """A rank's process groups, and the collectives that a video needs. With one rank, each is a no-op."""
+    """Holds a rank's process groups, and the collectives that a video needs. With one rank, each is a no-op."""
 
     def __init__(
         self, device: torch.device, mode: ParallelMode, rank: int = 0, store: dist.Store | None = None
@@ -62,18 +62,18 @@ class ParallelContext:
             group.abort()
 
     def runtime(self, run: Runtime, lengths: tuple[int, ...], guided: bool) -> Runtime:
-        """The runtime with this rank's share of the tokens and of the experts."""
+        """Returns the runtime with this rank's share of the tokens and of the experts."""
         group = self._branch if guided else self._world
         tokens = UlyssesTokens(lengths, group) if group.size > 1 else Tokens(lengths)
         experts = partial(run_expert_parallel, self._branch) if self.mode.expert_parallel else None
         return dataclasses.replace(run, tokens=tokens, expert_parallel=experts)
 
     def rows(self, height: int) -> Rows:
-        """This rank's share of the VAE's rows. If there are fewer rows than ranks, each rank decodes them all."""
+        """Returns this rank's share of the VAE's rows. With fewer rows than ranks, each rank decodes them all."""
         return ParallelRows(height, self._world) if 1 < self._world.size <= height else Rows()
 
     def own_branches(self, texts: list[Tensor]) -> list[Tensor]:
-        """The texts of the guidance branches that this rank computes."""
+        """Picks the texts of the guidance branches that this rank computes."""
         if not self.mode.cfg_parallel:
             return texts
         return texts[:1] if 0 in self.mode.branch_ranks(self.rank) else texts[1:]
@@ -89,7 +89,7 @@ class ParallelContext:
         return torch.cat([other, velocity] if own.start else [velocity, other])
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """The leader's tensor. A follower gives one that differs from it only in its length."""
+        """Returns the leader's tensor. A follower gives one that differs from it only in its length."""
         if self._world.size == 1:
             return tensor
         length = int(self._world.all_gather(torch.tensor([len(tensor)], device=self._device))[0])
@@ -109,23 +109,27 @@ class ParallelContext:
         return int(min(self._world.all_gather(torch.tensor([number], device=self._device))))
 
     def leader_says(self, flag: Tensor) -> bool:
-        """The leader's value of a flag. Ranks on different cards could round their way to different values."""
+        """Returns the leader's value of a flag. Ranks on different cards could round their way to different values."""
         return bool(self._world.all_gather(flag.view(1))[0])
 
     def synchronize(self, go_on: bool = True) -> None:
         """The followers wait here to hear from the leader whether the job goes on. This is how a cancel arrives."""
+        self._begin(go_on)
+        self.in_step = True
+
+    def _begin(self, go_on: bool) -> None:
+        """If the job goes on, `in_step` stays false, so that Ctrl-C finds no moment at which it is wrongly true."""
         if self._world.size > 1:
             self.in_step = False
-            go_on = self.leader_says(torch.tensor(go_on, device=self._device))
-            self.in_step = True
-            if not go_on and not self.is_leader:
-                raise CancelledByLeader
+            if not self.leader_says(torch.tensor(go_on, device=self._device)):
+                self._deferred = []
+                if not self.is_leader:
+                    raise CancelledByLeader
 
     @contextlib.contextmanager
     def lockstep(self) -> Iterator[None]:
         """Wraps work that all ranks must finish together, such as one step."""
-        self.synchronize()
-        self.in_step = self._world.size == 1
+        self._begin(go_on=True)
         yield
         if self._world.size > 1 and self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
@@ -136,7 +140,7 @@ class ParallelContext:
             raise self._deferred.pop()
 
     def deferring_errors(self, heartbeat: Callable[[], None]) -> Callable[[], None]:
-        """A heartbeat for use in `lockstep`. What it raises waits for the block's end, so the ranks stay in step.
+        """Wraps a heartbeat for use in `lockstep`. Its error waits for the block's end, so the ranks stay in step.
 
         A CPU's step can take minutes, so there the error waits only briefly. Raising it then ends the other ranks.
         """

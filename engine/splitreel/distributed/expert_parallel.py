@@ -1,7 +1,7 @@
-"""Experts that live on other ranks: the channels that a group reads go there, and those that it writes come back.
+"""Expert parallelism sends the channels that a group reads to its ranks, and brings back those that it writes.
 
-Every token goes to each rank that holds some of a group. That is more than the tokens that chose those experts,
-but the sizes are known beforehand, so no step waits for the host.
+When an expert group spans several ranks, each of them receives all tokens. That is more than the tokens that chose
+its experts, but the sizes are known beforehand, so no step waits for the host.
 """
 
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ def _distinct(spans: Iterable[Channels]) -> list[Channels]:
 def run_expert_parallel(
     ranks: ProcessGroup, layer: MoELayer, x: Tensor, choices: list[Choices], run: Runtime
 ) -> Tensor:
-    """This rank's tokens [N, D] → the layer's output for them."""
+    """Returns the layer's output for this rank's tokens, which are [N, D]."""
     chosen: dict[ExpertGroup, Choices] = {group: c for (_, group), c in zip(layer.keyed(), choices, strict=True)}
     groups = [[g for g in chosen if held[g.config.name]] for held in partition_experts(layer.config, ranks.size)]
     reads = [_distinct(group.config.reads for group in some) for some in groups]
@@ -36,7 +36,7 @@ def run_expert_parallel(
         for spans, some in zip(reads, groups, strict=True)
     ]
     arriving = ranks.all_to_all(outgoing, [outgoing[ranks.rank]] * ranks.size)
-    out = layer.run_shared(x, run)  # while they travel
+    out = layer.run_shared(x, run)  # this overlaps with the exchange
     received = iter([torch.cat(parts) for parts in zip(*arriving(), strict=True)])
     del arriving
 

@@ -1,4 +1,4 @@
-"""A group of ranks that exchange tensors. Every collective here is one all-to-all, whose sizes the shapes decide."""
+"""Exchanges tensors among a group of ranks. Every collective here is one all-to-all, whose sizes the shapes decide."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,10 +9,12 @@ from torch import Tensor
 
 ALIGNMENT = 16  # bytes
 
-Parcels = Sequence[Sequence[Tensor]]  # for each rank, some tensors
+Parcels = Sequence[Sequence[Tensor]]  # a parcel is the list of tensors that go to one rank, or come from it
 
 
 class ProcessGroup:
+    """Is this rank's handle on a group. A group of one rank has no backend, and sends nothing."""
+
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1, backend: Any = None) -> None:
         self.device, self.rank, self.size, self._backend = device, rank, size, backend
         self.bytes_sent = 0
@@ -40,7 +42,7 @@ class ProcessGroup:
         return wait
 
     def _buffer(self, parcels: Parcels) -> tuple[Tensor, list[int], list[list[Tensor]]]:
-        """Bytes for the other ranks' parcels, how many are each rank's, and each tensor's place in them."""
+        """Allocates one buffer for the other ranks' tensors. Returns it, each rank's size, and each tensor's view."""
         parcels = [() if rank == self.rank else parcel for rank, parcel in enumerate(parcels)]
         sizes = [[tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in parcel] for parcel in parcels]
         flat = list(itertools.chain.from_iterable(sizes))
@@ -50,7 +52,7 @@ class ProcessGroup:
         return buffer, list(map(sum, sizes)), places
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's, when all have the same shape."""
+        """Returns every rank's tensor. They must all have the same shape."""
         parcels = [[tensor]] * self.size
         return [each for (each,) in self.all_to_all(parcels, parcels)()]
 

@@ -1,4 +1,4 @@
-"""The token axis shared out among ranks, with Ulysses' exchange around attention."""
+"""Sequence parallelism splits the tokens among the ranks, with Ulysses' all-to-all before and after attention."""
 
 import math
 
@@ -12,7 +12,7 @@ from splitreel_kernels.attention import Attention
 
 
 class UlyssesTokens(Tokens):
-    """Every rank holds the same number. Copies of the last token fill the end, and attention never sees them."""
+    """Gives every rank equally many tokens. Copies of the last token pad the end, and attention never sees them."""
 
     def __init__(self, lengths: tuple[int, ...], ranks: ProcessGroup) -> None:
         super().__init__(lengths)

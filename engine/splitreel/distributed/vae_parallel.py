@@ -1,4 +1,4 @@
-"""A frame's rows shared out among ranks, for the VAE. Neighbours trade their edge rows, so the picture is exact."""
+"""VAE parallelism splits each frame's rows among the ranks."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from splitreel.planning.parallel import even_parts
 
 
 class ParallelRows(Rows):
+    """Gives each rank a band of rows. Neighbours exchange their edge rows (the halo), so the picture is exact."""
+
     def __init__(self, height: int, ranks: ProcessGroup) -> None:
         """`height` is in latent rows, and at least the number of ranks."""
         self._ranks, self._bands = ranks, even_parts(height, ranks.size)
@@ -33,5 +35,6 @@ class ParallelRows(Rows):
         return torch.cat([rows for parcel in received for rows in parcel], 1)
 
     def crop(self, extended: Tensor, scale: int = 1) -> Tensor:
-        above, below = self._ranks.rank > 0, self._ranks.rank < self._ranks.size - 1
-        return extended[:, scale * above : extended.shape[1] - scale * below]
+        above = scale if self._ranks.rank > 0 else 0
+        below = scale if self._ranks.rank < self._ranks.size - 1 else 0
+        return extended[:, above : extended.shape[1] - below]

@@ -1,4 +1,4 @@
-"""A step as one CUDA graph, for work so small that launching its kernels takes longer than running them."""
+"""Replays a step as one CUDA graph, for work so small that launching its kernels takes longer than running them."""
 
 import contextlib
 import dataclasses
@@ -18,8 +18,6 @@ MOST_WORK = 10**10  # rows · width² of a layer: under half a millisecond on an
 
 
 _recording_stream = functools.cache(torch.cuda.Stream)  # torch's own is on whichever device recorded first
-
-
 _recording = threading.Lock()
 
 
@@ -48,7 +46,8 @@ class GraphedStep:
         if not self._inputs:  # libraries make their plans and workspaces at first use, which cannot be recorded
             self._inputs = [latents.clone(), timestep.clone()]
             return self._step(latents, timestep, run, heartbeat)
-        self._inputs[0].copy_(latents), self._inputs[1].copy_(timestep)
+        self._inputs[0].copy_(latents)
+        self._inputs[1].copy_(timestep)
         self._graph = self._graph or self._record(dataclasses.replace(run, routing_stats=self._routing_stats))
         self._graph.replay()
         if run.routing_stats is not None:
@@ -57,7 +56,7 @@ class GraphedStep:
         return self._velocity.clone()
 
     def _record(self, run: Runtime) -> torch.cuda.CUDAGraph:
-        """Thread-local, since another thread may be copying a state to the host."""
+        """The capture is thread-local, because another thread may be copying a state to the host."""
         graph, stream = torch.cuda.CUDAGraph(), _recording_stream(self._inputs[0].device)
         with _without_garbage_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self._velocity = self._step(self._inputs[0], self._inputs[1], run, lambda: None)

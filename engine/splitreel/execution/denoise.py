@@ -23,7 +23,7 @@ from splitreel.sampling.step_cache import StepCache
 
 
 class Phase(NamedTuple):
-    """Consecutive steps with one transformer and one guidance scale."""
+    """Groups consecutive steps that have one transformer and one guidance scale."""
 
     transformer: str
     steps: range
@@ -31,7 +31,7 @@ class Phase(NamedTuple):
 
 
 class DenoisePlan(NamedTuple):
-    """What is left to do of one job. Every rank makes the same plan from the request."""
+    """Says what is left to do of one job. Every rank makes the same plan from the request."""
 
     request: ResolvedRequest
     resume: ResumeState | None
@@ -57,7 +57,7 @@ class DenoisePlan(NamedTuple):
         return cls(request, resume, sampler, phases, checkpoint.shortcuts(request), memory, strips)
 
     def order_of_use(self, units: list[Unit], skipped: tuple[int, ...] = ()) -> list[Unit]:
-        """The order in which `ModelRunner.run` needs a rank's units. The expert cache prefetches by it."""
+        """Lists a rank's units in the order in which `ModelRunner.run` needs them, for the cache to prefetch."""
         order = [unit for unit in units if unit.component == "text_encoder"]
         for phase in self.phases:
             own = [unit for unit in units if unit.component == phase.transformer]

@@ -1,4 +1,4 @@
-"""The process of a rank other than the first. It runs each job that the leader sends."""
+"""A follower is any rank but the first. Its process loads the model, and runs each job that the leader sends."""
 
 import contextlib
 import logging
@@ -46,7 +46,7 @@ def load(start: StartRank, leader: ParentProcess) -> "ModelRunner":
     with target.current():
         mode = ParallelMode.choose(options, checkpoint)
         context = ParallelContext(target.device, mode, start.rank, join_store(start.port))
-        return ModelRunner(options, checkpoint, target, context, start.expected)
+        return ModelRunner(options, checkpoint, target, context, start.expected, start.budget)
 
 
 def run(runner: "ModelRunner", job: RunJob) -> RankCost | None:

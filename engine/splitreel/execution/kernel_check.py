@@ -1,4 +1,4 @@
-"""The start-up check: the loaded model runs on a small input, with each kernel compared to its twin.
+"""Runs the loaded model on a small input at start-up, and compares each kernel with its reference kernel.
 
 That covers exactly the widths and dtypes that requests will use, and compiles them before the first one.
 """
@@ -30,9 +30,8 @@ GRID = (2, 5, 7)  # tokens in time, height and width: two branches of these fill
 def check_kernels(networks: Networks, target: Target, expert_parallel: bool) -> None:
     """With `expert_parallel`, experts get their tokens laid out as from another rank."""
     run, draw = Runtime(checked(target.kernels)), partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    run = replace(
-        run, expert_parallel=partial(run_expert_parallel, ProcessGroup(target.device)) if expert_parallel else None
-    )
+    if expert_parallel:
+        run = replace(run, expert_parallel=partial(run_expert_parallel, ProcessGroup(target.device)))
     try:
         if networks.text is not None:  # so that whatever of it is streamed is pinned now
             networks.text.encode_branches(["a fox runs through snow"])
@@ -66,7 +65,7 @@ def check_fp8(configs: list[TransformerConfig], target: Target) -> None:
 
 
 def _check_long_attention(config: TransformerConfig, run: Runtime, target: Target) -> None:
-    """Long enough for the kernels that a real video gets. The interpreter makes do with two blocks."""
+    """Uses enough tokens to get the kernels that a real video gets. Triton's slow interpreter gets two blocks."""
     grid = torch.Size([1, 1, 2, 64 if target.device.type == "cuda" else 1, 67])
     positions = grid_positions(grid, (1, 1, 1))
     shape = 3, 1, len(positions), 2, config.width // config.num_attention_heads

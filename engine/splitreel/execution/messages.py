@@ -1,4 +1,4 @@
-"""What the leader and a follower say to each other outside of the collectives."""
+"""The leader and a follower send each other these messages. Tensors travel through the collectives instead."""
 
 from typing import Annotated, Literal
 
@@ -12,6 +12,8 @@ from splitreel.subprocesses import Message
 
 
 class StartRank(Message):
+    """Tells a new follower which model to load, and how to join the other ranks."""
+
     kind: Literal["start"] = "start"
     options: EngineOptions
     expected: VideoRequest | None
@@ -19,16 +21,19 @@ class StartRank(Message):
     rank: int
     port: int  # of the leader's store
     threads: int
+    budget: int | None  # the leader's memory budget, if this follower replaces one that has ended
 
 
 class RunJob(Message):
-    """The payload is the state to resume from, if there is one."""
+    """Starts a job. The payload is the state to resume from, if there is one."""
 
     kind: Literal["run"] = "run"
     request: ResolvedRequest
 
 
 class RankCost(Frozen):
+    """Reports what one job cost one rank."""
+
     peak_memory_bytes: int
     cache: CacheUse
     bytes_sent: int
@@ -42,16 +47,18 @@ class RankDone(Message):
 
 
 class RankHeartbeat(Message):
+    """Shows that a follower is alive while it has nothing else to say."""
+
     kind: Literal["heartbeat"] = "heartbeat"
     loaded: bool
 
 
 class RankFailed(Message):
-    """A follower's last message. `code` is a GenerationError's, "refused" for a wrong option, or None for a crash."""
+    """Says why a follower has given up."""
 
     kind: Literal["failed"] = "failed"
     cause: str
-    code: str | None = None
+    code: str | None = None  # a GenerationError's code, "refused" for a wrong option, or None for a crash
 
 
 RANK_MESSAGES: TypeAdapter[Message] = TypeAdapter(

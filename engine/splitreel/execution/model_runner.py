@@ -1,4 +1,4 @@
-"""One rank's networks, and its part in a video. The leader and the followers all call `ModelRunner.run`."""
+"""Runs one rank's part in a video. The leader and the followers all call `ModelRunner.run`."""
 
 import contextlib
 import sys
@@ -13,7 +13,7 @@ from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.device.host_memory import private_bytes
 from splitreel.device.target import Target, out_of_memory_as
 from splitreel.distributed.context import ParallelContext
-from splitreel.errors import GenerationError, OptionError, RankLost, RequestError
+from splitreel.errors import GenerationError, OptionError, RequestError
 from splitreel.execution.denoise import DenoisePlan, Denoiser
 from splitreel.execution.frames import FrameCollector
 from splitreel.execution.kernel_check import check_fp8, check_kernels
@@ -38,7 +38,7 @@ TRIM_ABOVE = 1.06
 
 
 class RankResult(NamedTuple):
-    """What one rank has after a video. Only the leader collects the frames."""
+    """Holds what one rank has after a video. Only the leader collects the frames."""
 
     state: ResumeState
     frames: Frames | None
@@ -56,11 +56,14 @@ class ModelRunner:
         target: Target,
         context: ParallelContext,
         expected: VideoRequest | None,
+        budget: int | None = None,
     ) -> None:
+        """Without a `budget`, the ranks agree on the largest one that each of them has room for."""
         head_widths = {each.width // each.num_attention_heads for each in checkpoint.transformers.values()}
         self._checkpoint, self.target, self.context = checkpoint, target.with_attention(head_widths), context
         sharers = context.mode.ranks if target.device.type == "cpu" else 1  # ranks on a CPU share its memory
-        self.budget = context.smallest(min(options.memory_budget or sys.maxsize, target.free_memory() // sharers))
+        room = min(options.memory_budget or sys.maxsize, target.free_memory() // sharers)
+        self.budget = budget or context.smallest(room)
         self._planners = Planner.for_ranks(checkpoint, str(target.device), target.dtype_name, self.budget, context.mode)
         self.planner = self._planners[context.rank]
         layout = self._first_plans(expected)[context.rank].layout
@@ -86,14 +89,8 @@ class ModelRunner:
             expected = expected.model_copy(update={"num_frames": 1, "width": width, "height": height})
         return plan_ranks(self._planners, card.resolve(expected))
 
-    def rejoin(self, context: ParallelContext) -> None:
-        """Works with new followers, which take this rank's budget if they have that much."""
-        self.context = context
-        if context.smallest(self.budget) < self.budget:
-            raise RankLost("the other ranks have started again with less free memory: load the model again")
-
     def plan(self, request: ResolvedRequest, resume: ResumeState | None) -> DenoisePlan:
-        """Refuses a job that cannot run, before any rank has begun it."""
+        """Plans a job. One that cannot run is refused here, before any rank has begun it."""
         self._check_files()
         return DenoisePlan.make(self._checkpoint, request, resume, plan_ranks(self._planners, request))
 

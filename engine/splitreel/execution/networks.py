@@ -16,6 +16,8 @@ from splitreel_kernels.reference import TORCH
 
 @dataclass(frozen=True)
 class Networks:
+    """Holds one rank's loaded networks, the cache that streams their weights, and the files that they read."""
+
     text: TextEncoder | None  # only the leader has one
     transformers: dict[str, Transformer]
     vae: VaeDecoder

@@ -1,4 +1,4 @@
-"""Following a generation as it runs."""
+"""Lets a program follow a generation as it runs."""
 
 from typing import TYPE_CHECKING
 

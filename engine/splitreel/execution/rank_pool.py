@@ -1,4 +1,4 @@
-"""The leader's side of several ranks: it starts the followers, hands them each job, and notices when one is gone."""
+"""Starts the followers for the leader, hands them each job, and notices when one is gone."""
 
 import contextlib
 import os
@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +24,7 @@ from splitreel.options import EngineOptions
 from splitreel.planning.parallel import ParallelMode
 from splitreel.request import ResolvedRequest, VideoRequest
 from splitreel.sampling.state import ResumeState
-from splitreel.subprocesses import ChildProcess, ProcessLost
+from splitreel.subprocesses import KILL_SECONDS, ChildProcess, ProcessLost
 
 Replies = queue.SimpleQueue[RankDone | None]  # None once the follower has ended
 SILENT_SECONDS = 30
@@ -34,7 +33,7 @@ SMALL_SHARED_MEMORY = 2**30
 
 
 class RankPool:
-    """The followers' processes. One rank cannot go on without the others, so when one fails, all are ended."""
+    """Owns the followers' processes. One rank cannot go on without the others, so when one fails, all are ended."""
 
     def __init__(
         self,
@@ -57,16 +56,20 @@ class RankPool:
         return not self._ended.is_set()
 
     @contextlib.contextmanager
-    def starting(self) -> Iterator[ParallelContext]:
-        """Starts the followers and connects to them. They load the model while the block runs."""
+    def starting(self, budget: int | None = None) -> Iterator[ParallelContext]:
+        """Starts the followers and connects to them. They load the model while the block runs.
+
+        Followers that replace others are given the leader's `budget`, because every rank must make the same plans.
+        """
         mode = ParallelMode.choose(self._options, self._checkpoint)
         with self._ending_on_failure():
             if mode.ranks > 1:
                 store = host_store()
                 for rank in range(1, mode.ranks):
-                    self._start_follower(rank, store.port)
+                    self._start_follower(rank, store.port, budget)
                 self._replies()
                 self._context = self._connect(mode, store)
+                self._check_alive()  # if a follower has just died, `end` was too early to abort this context
             yield self._context
             self._replies()
 
@@ -84,7 +87,7 @@ class RankPool:
             except BaseException as error:
                 if not self._context.in_step:
                     raise
-                stopped = error  # the followers are waiting for the leader's word, so they can be kept
+                stopped = error  # the followers are between two steps, so they can be told to stop
             self._context.synchronize(go_on=stopped is None)
             costs += [reply.cost for reply in self._replies() if reply.cost]
         if stopped is not None:
@@ -94,7 +97,7 @@ class RankPool:
                 del stopped  # its traceback holds this frame, and the job's tensors
 
     def end(self, cause: SplitreelError | None = None) -> None:
-        """Only the first cause is reported, since the others follow from it."""
+        """Kills the followers. Only the first cause is reported, since the others follow from it."""
         with self._ending:
             if not self.alive:
                 return
@@ -102,17 +105,32 @@ class RankPool:
             self._ended.set()
         if isinstance(cause, RankLost):
             self._on_lost(cause)
+        _kill(self._followers)  # all at once, and before NCCL's abort, which can block
         self._context.abort()
-        _kill(self._followers)
+        for follower in list(self._followers):
+            follower.exit_status(KILL_SECONDS)
 
-    def _start_follower(self, rank: int, port: int) -> None:
+    def close(self) -> None:
+        """Also lets go of the process groups, with their sockets and threads."""
+        self.end()
+        self._context = ParallelContext(self._target.device, ParallelMode())
+        self._followers.clear()
+
+    def _start_follower(self, rank: int, port: int, budget: int | None) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         follower = ChildProcess("splitreel.execution.follower", RANK_MESSAGES, environment)
         self._followers[follower] = replies = Replies()
         threading.Thread(target=_listen, args=(weakref.ref(self), rank, follower, replies), daemon=True).start()
-        options, fingerprint = self._checkpoint.pinned(self._options), self._checkpoint.fingerprint
-        place: dict[str, Any] = {"rank": rank, "port": port, "threads": self._target.threads or 1}
-        follower.send(StartRank(options=options, expected=self._expected, fingerprint=fingerprint, **place))
+        start = StartRank(
+            options=self._checkpoint.pinned(self._options),
+            expected=self._expected,
+            fingerprint=self._checkpoint.fingerprint,
+            rank=rank,
+            port=port,
+            threads=self._target.threads or 1,
+            budget=budget,
+        )
+        follower.send(start)
 
     def _connect(self, mode: ParallelMode, store: dist.Store) -> ParallelContext:
         """Connects on a thread, because nothing can interrupt it if another rank dies meanwhile."""
@@ -163,7 +181,7 @@ class RankPool:
 
 def _kill(followers: Iterable[ChildProcess]) -> None:
     for follower in list(followers):
-        follower.kill()
+        follower.kill(wait=False)
 
 
 def _listen(pool: "weakref.ref[RankPool]", rank: int, follower: ChildProcess, replies: Replies) -> None:

@@ -1,4 +1,4 @@
-"""Banks: the device memory for all units of one kind, both the resident ones and the buffers that the others use."""
+"""A bank owns the device memory for all units of one kind: the resident ones, and the buffers for the others."""
 
 import itertools
 import math
@@ -51,7 +51,7 @@ class Bank:
                 loaded(unit.item_bytes)
 
     def transfers(self, slot: BufferSlot) -> list[Transfer]:
-        """The copies that put the unit's streamed part into the buffer."""
+        """Lists the copies that put the unit's streamed part into the buffer."""
         pairs = zip(self._weights[slot.unit], self._buffers[slot.buffer], strict=True)
         first = self._resident.get(slot.unit, 0)
         return [Transfer(piece, weight, key, first) for weight, place in pairs for piece, key in weight.pieces(place)]

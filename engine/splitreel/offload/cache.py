@@ -81,7 +81,7 @@ class ExpertCache:
             self._banks[unit.kind].bind(BufferSlot(unit, buffer))
 
     def usage(self, order: list[Unit]) -> CacheUse:
-        """The hits and misses of a job that has used these units, and its stalls."""
+        """Counts the hits and misses of a job that has used these units, and its stalls."""
         layout, uses = self.layout, Counter(order).items()
         return CacheUse(
             hits=sum(times * layout.resident[unit] for unit, times in uses),
@@ -111,8 +111,12 @@ class ExpertCache:
                 held[slot.buffer] = slot.unit
 
     def _wait(self, kind: str, buffer: int) -> None:
+        """Ctrl-C during the wait leaves the ticket in place, because the copy is still writing to the buffer."""
         if (kind, buffer) in self._copies:
-            held = self._held[kind]
-            unit, held[buffer] = held[buffer], None  # a copy that fails leaves the buffer holding nothing
-            self._transport.wait(self._copies.pop((kind, buffer)))
-            held[buffer] = unit
+            try:
+                self._transport.wait(self._copies[kind, buffer])
+            except Exception:
+                self._held[kind][buffer] = None  # a copy that fails leaves the buffer holding nothing
+                del self._copies[kind, buffer]
+                raise
+            del self._copies[kind, buffer]

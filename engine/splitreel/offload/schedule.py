@@ -13,14 +13,14 @@ from splitreel.planning.inventory import Unit
 
 
 class BufferSlot(NamedTuple):
-    """A unit, and the buffer of its kind that holds it."""
+    """Pairs a unit with the buffer of its kind that holds it."""
 
     unit: Unit
     buffer: int
 
 
 class Schedule:
-    """The streamed units that are still to be used, in order, for each kind."""
+    """Lists the streamed units that are still to be used, in order, for each kind."""
 
     def __init__(self, order: Iterable[Unit], depth: int) -> None:
         self._depth, self.upcoming = depth, defaultdict[str, deque[Unit]](deque)
@@ -39,7 +39,7 @@ class Schedule:
         self.upcoming[unit.kind].popleft()
 
     def prefetches(self, kind: str, held: list[Unit | None]) -> list[BufferSlot]:
-        """The copies that put the next units into the kind's buffers, given what each buffer holds."""
+        """Lists the copies that put the next units into the kind's buffers, given what each buffer holds."""
         wanted = dict.fromkeys(itertools.islice(self.upcoming[kind], self._depth))
         free = (buffer for buffer, unit in enumerate(held) if unit not in wanted)
         return [BufferSlot(unit, next(free)) for unit in wanted if unit not in held]

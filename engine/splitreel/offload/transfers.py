@@ -22,6 +22,8 @@ HOST_SPARE_BYTES = 2**32  # left unpinned, for frames, ffmpeg and the page cache
 
 
 class Transfer(NamedTuple):
+    """Describes the copy of one stored tensor into its place on the device."""
+
     place: Tensor  # on the device and contiguous, or on the meta device for a weight that is used in its file
     weight: Weight
     key: str  # one of the weight's
@@ -29,19 +31,21 @@ class Transfer(NamedTuple):
 
     @property
     def identity(self) -> Hashable:
-        """The same for all transfers of the same bytes."""
+        """Is equal for all transfers of the same bytes."""
         return self.weight.source, self.key, self.weight.form, self.first
 
     def read(self) -> Tensor:
-        """What `place` takes, to be copied once."""
+        """Returns the values for `place`, to be copied once."""
         return self.weight.source.read(self.key, self.weight.rows, self.weight.form)[self.first :]
 
     def mapped(self) -> Tensor:
-        """What `place` takes, to be copied at every step."""
+        """Returns the values for `place`, to be copied at every step."""
         return self.weight.source.mapped(self.key, self.weight.rows, self.weight.form, self.place.dtype)[self.first :]
 
 
 class Transport(Protocol):
+    """Carries out transfers in the background, in the order in which they were started."""
+
     def start(self, transfers: list[Transfer]) -> Any:
         """Returns a ticket at once. The copies begin only after all computation issued so far."""
 
@@ -52,14 +56,14 @@ class Transport(Protocol):
         """Frees what the host holds for any transfer but these. Every ticket has been waited for."""
 
     def take_stalled_seconds(self) -> float:
-        """How long computation has waited since the last call."""
+        """Returns how long computation has waited since the last call."""
 
     def close(self) -> None:
         """Waits for every copy, and frees what the host holds."""
 
 
 class CpuTransport:
-    """The mapped file is the far tier. A thread reads ahead in it, and casts as it copies."""
+    """Streams from the mapped file. A thread reads ahead in it, and casts as it copies."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -169,11 +173,11 @@ class CudaTransport:
 
 
 class PinningRefused(RuntimeError):
-    pass
+    """The driver will not pin host memory, as happens under WSL2."""
 
 
 def pinned_bytes(size: int) -> Tensor:
-    """Exactly this much: torch's own pinned allocator rounds up to a power of two."""
+    """Pins exactly this much host memory. torch's own pinned allocator would round up to a power of two."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # whole pages, so that no two registrations overlap
     memory, runtime = torch.frombuffer(pages, dtype=torch.uint8), torch.cuda.cudart()
     address = memory.data_ptr()

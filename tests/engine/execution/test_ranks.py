@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 from compare import error
 from splitreel import Engine, GenerationError, Observer, OptionError, VideoRequest
 from splitreel.checkpoints.checkpoint import Checkpoint
+from splitreel.device import target
 from splitreel.distributed import context
 from splitreel.distributed.backends import connect_backend
 from splitreel.execution import rank_pool
@@ -105,8 +107,8 @@ def test_the_bytes_that_a_plan_shows_are_those_that_cross(checkpoint, shared):
             options = EngineOptions(model=checkpoint(name), devices=devices(count), parallel=mode)
             model = Checkpoint.open(options)
             planned = step_traffic(model.transformers["transformer"], ParallelMode.choose(options, model), [35, 35], 4)
-            tallies = count * (count - 1) * sum(8 * (3 + len(load["tokens"])) for load in shared(number)[0]["loads"])
-            sent = sum(rank["sent"] for rank in shared(number)) / ODD["num_inference_steps"] - tallies
+            statistics = count * (count - 1) * sum(8 * (3 + len(load["tokens"])) for load in shared(number)[0]["loads"])
+            sent = sum(rank["sent"] for rank in shared(number)) / ODD["num_inference_steps"] - statistics
             assert 0.85 < sent / sum(planned.values()) < 1.05  # the branches share the first block's attention
 
 
@@ -179,6 +181,21 @@ def test_two_ranks_stream_resume_cancel_and_come_back_after_one_dies(checkpoint,
         with pytest.raises(GenerationError, match="rank 1 was silent"):
             engine.generate(request, Recorder(9, lambda: time.sleep(1) or followers()[0].suspend()))
         assert not followers()
+
+
+@pytest.mark.long
+def test_a_follower_that_starts_again_keeps_the_budget_and_closing_leaves_no_socket(monkeypatch):
+    """The leader seems to have endless memory, so the budget is what the first follower found free."""
+    monkeypatch.setattr(target, "host_available", lambda: 2**60)
+    request, sockets, lost = VideoRequest(**ONE_TOKEN), set(psutil.Process().net_connections()), threading.Event()
+    with Engine(EngineOptions(devices="cpu,cpu"), on_rank_lost=lambda _: lost.set()) as engine:
+        expected = engine.generate(request)
+        taken = torch.ones(2**27)  # as the leader's weights do, this takes memory that was free at the start
+        followers()[0].kill()
+        assert lost.wait(60)
+        assert torch.equal(engine.generate(request).latents, expected.latents)
+        del taken
+    assert set(psutil.Process().net_connections()) <= sockets and not followers()
 
 
 @pytest.mark.gpu

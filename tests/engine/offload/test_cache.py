@@ -90,6 +90,23 @@ def test_ctrl_c_as_a_copy_starts_leaves_no_wrong_weights(checkpoint, copied, mon
     assert torch.equal(engine.generate(SMALL).latents, resident.generate(SMALL).latents)
 
 
+def test_a_copy_whose_wait_was_interrupted_is_waited_for_again(checkpoint, copied, monkeypatch):
+    resident, waits = Engine.load(checkpoint("wan2.1"), device="cpu"), []
+    engine = Engine.load(checkpoint("wan2.1"), device="cpu", memory_budget=budgets(resident, SMALL, 2)[0])
+
+    def wait(_transport, ticket):
+        waits.append(ticket)
+        if len(waits) == 1:
+            raise KeyboardInterrupt
+        ticket.result()
+
+    monkeypatch.setattr(transfers.CpuTransport, "wait", wait)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(SMALL)
+    engine.networks.cache.wait_for_copies()  # after which the buffers may be freed
+    assert waits.count(waits[0]) == 2
+
+
 def test_closing_frees_the_weights_though_a_traceback_holds_the_modules(checkpoint):
     with pytest.raises(InterruptedError), Engine.load(checkpoint("top-k")) as engine:
         block = engine.networks.transformers["transformer"].blocks[0]
@@ -102,12 +119,12 @@ def test_closing_frees_the_weights_though_a_traceback_holds_the_modules(checkpoi
 def test_a_slow_transfer_gives_the_same_video_later_and_the_next_job_is_prefetched(checkpoint, monkeypatch):
     resident, copy, copied = Engine.load(checkpoint("top-k"), device="cpu"), transfers.CpuTransport._copy, []
 
-    def slowly(self, moves):
-        for move in moves:
-            move.place.fill_(torch.nan)
+    def slowly(self, copies):
+        for transfer in copies:
+            transfer.place.fill_(torch.nan)
         time.sleep(0.01)
-        copy(self, moves)
-        copied.append(moves[0].key)
+        copy(self, copies)
+        copied.append(copies[0].key)
 
     class Decoding(Observer):
         def progress(self, stage, done, total):

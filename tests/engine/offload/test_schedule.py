@@ -21,14 +21,14 @@ class SimulatedDevice:
     def __init__(self, draw):
         self.draw, self.computation, self.computed, self.copies = draw, [], 0, []
 
-    def start(self, moves):
-        self.copies.append({"moves": moves, "after": len(self.computation), "state": "queued"})
+    def start(self, transfers):
+        self.copies.append({"transfers": transfers, "after": len(self.computation), "state": "queued"})
         return self.copies[-1]
 
     def wait(self, ticket):
         self.computation.append(lambda: ticket["state"] == "done")
 
-    def keep_only(self, moves):
+    def keep_only(self, transfers):
         pass
 
     def take_stalled_seconds(self):
@@ -44,8 +44,8 @@ class SimulatedDevice:
 
     def advance(self, copy):
         """A copy first poisons its slots, and fills them only later."""
-        for move in copy["moves"]:
-            move.place.fill_(torch.nan) if copy["state"] == "queued" else move.place.copy_(move.mapped())
+        for transfer in copy["transfers"]:
+            transfer.place.fill_(torch.nan) if copy["state"] == "queued" else transfer.place.copy_(transfer.mapped())
         copy["state"] = "begun" if copy["state"] == "queued" else "done"
         self.copies = [each for each in self.copies if each["state"] != "done"]
 
@@ -121,8 +121,8 @@ class ComputationDoesNotWait(SimulatedDevice):
 
 
 class CopiesDoNotWait(SimulatedDevice):
-    def start(self, moves):
-        ticket = super().start(moves)
+    def start(self, transfers):
+        ticket = super().start(transfers)
         ticket["after"] = 0
         return ticket
 
