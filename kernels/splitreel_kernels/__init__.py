@@ -1,4 +1,5 @@
-"""Tensors in, tensors out. `fused` holds the Triton kernels and `twins` the same operations in torch.
+"""The kernels: functions from tensors to tensors, which know nothing of models.
 
-This file imports nothing, so that the planner can read `limits` without torch.
+`triton/` holds the GPU kernels, and `reference/` holds the same operations in torch. `cpu/` holds what only a CPU
+needs. The other modules call libraries. This file imports nothing, so the planner can read `limits` without torch.
 """

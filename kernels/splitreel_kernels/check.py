@@ -1,4 +1,4 @@
-"""Compare a set of kernels with the twins while they do real work."""
+"""Compares kernels with the reference kernels while they do real work."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,31 +11,27 @@ from splitreel_kernels.dense import fp8_linear
 from splitreel_kernels.interface import Choices, FeedForwardWeights, Kernels
 from splitreel_kernels.reference import TORCH
 
-TOLERANCE = {
-    torch.float32: 1e-4,
-    torch.float16: 4e-3,
-    torch.bfloat16: 3e-2,
-    torch.int64: 0,
-}  # the worst row's relative L2
+# The largest relative L2 error that any row may have.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.int64: 0}
 FP8_TOLERANCE = 0.12
-FP8_ROWS = 300  # enough for the library to pick the kernel that a video gets, and no multiple of its tile
+FP8_ROWS = 300  # With this many, the library picks the kernel that a video gets, and its last tile is partial.
 
 
 class KernelMismatch(RuntimeError):
-    pass
+    """A kernel's result differs from its reference's by more than rounding explains."""
 
 
 def _compare(name: str, result: Tensor, expected: Tensor, tolerance: float) -> None:
     sizes = expected.float().norm(dim=-1)
     error = ((result.float() - expected.float()).norm(dim=-1) / sizes.clamp_min(sizes.mean() + 1e-30)).max().item()
     if not error <= tolerance and expected.isfinite().all():
-        raise KernelMismatch(f"the kernel {name} differs from its torch twin by {error:.2g} in {expected.dtype}")
+        raise KernelMismatch(f"the kernel {name} differs from its torch reference by {error:.2g} in {expected.dtype}")
 
 
 def checked(kernels: Kernels) -> Kernels:
-    """Kernels that also run the twin on every call, and raise KernelMismatch where the two differ."""
+    """Wraps kernels so that every call also runs the reference, and raises KernelMismatch if the two differ."""
 
-    def both(name: str) -> Callable[..., Tensor]:
+    def compared(name: str) -> Callable[..., Tensor]:
         def run(*args: Any) -> Tensor:
             result: Tensor = getattr(kernels, name)(*args)
             _compare(name, result, expected := getattr(TORCH, name)(*args), TOLERANCE[expected.dtype])
@@ -51,14 +47,14 @@ def checked(kernels: Kernels) -> Kernels:
     def add_experts(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeights, slots: Tensor) -> None:
         before, expected = out.clone(), torch.zeros_like(out)
         TORCH.add_experts(expected, x, choices, pool, slots)
-        # From zero, or a large shared expert would hide a fault.
+        # Both start from zero, because a shared expert's large output would hide a fault.
         kernels.add_experts(out.zero_(), x, choices, pool, slots)
         _compare("add_experts", out, expected, TOLERANCE[x.dtype] if pool.up_scale is None else FP8_TOLERANCE)
         out.add_(before)
 
     plain = ("norm_modulate", "gate_residual", "rms_norm_rope", "top_experts", "attention", "sparse_attention")
-    doubled: dict[str, Any] = {name: both(name) for name in plain}
-    return dataclasses.replace(kernels, **doubled, quantize_rows=quantize_rows, add_experts=add_experts)
+    wrapped: dict[str, Any] = {name: compared(name) for name in plain}
+    return dataclasses.replace(kernels, **wrapped, quantize_rows=quantize_rows, add_experts=add_experts)
 
 
 def check_fp8_linear(outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> None:

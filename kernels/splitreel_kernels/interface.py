@@ -1,7 +1,8 @@
-"""What a set of kernels offers.
+"""Defines the operations that a set of kernels offers.
 
-Shapes, here and in the engine: B guidance branches, T tokens of one branch, N = B·T, D channels, E experts,
-K choices of a token, S slots, and I, W, O for a feed-forward network's input, hidden and output widths.
+Shapes are written with these letters, here and in the engine: B guidance branches, T tokens of one branch, N = B·T, D
+channels, E experts, K choices of a token, S slots, and I, W, O for a feed-forward network's input, hidden and output
+widths.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ FP8, FP8_MAX, SMALLEST_SCALE = torch.float8_e4m3fn, 448.0, 1e-12
 
 
 class FeedForwardWeights(NamedTuple):
-    """down(gelu_tanh(up(x))) or, with `gate`, down(silu(gate(x)) · up(x)).
+    """Holds the weights of down(gelu_tanh(up(x))) or, with `gate`, of down(silu(gate(x)) · up(x)).
 
     A pool of experts has the same tensors with a leading axis of S slots. FP8 matrices have a scale for each output.
     """
@@ -36,6 +37,8 @@ class FeedForwardWeights(NamedTuple):
 
 
 class Choices(NamedTuple):
+    """Holds the experts that the router chose for each token, and the weights of their outputs."""
+
     experts: Tensor  # [N, K] int64: distinct experts in each row, or DROPPED
     weights: Tensor  # [N, K] float32
 
@@ -45,7 +48,7 @@ Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Kernels:
-    """The operations that exist twice. The twins' docstrings define them."""
+    """Holds one implementation of each operation. The docstrings in `reference/` define the operations."""
 
     name: str
     norm_modulate: Callable[..., Tensor]
@@ -55,5 +58,5 @@ class Kernels:
     add_experts: Callable[[Tensor, Tensor, Choices, FeedForwardWeights, Tensor], None]
     quantize_rows: Quantizer
     sparse_attention: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
-    attention: Callable[[Tensor, Tensor, Tensor], Tensor]  # a library's
+    attention: Callable[[Tensor, Tensor, Tensor], Tensor]  # This one always comes from a library.
     attention_name: str = "SDPA"

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from compare import TOLERANCE, error
 from splitreel_kernels import dense
 from splitreel_kernels.convolution import convolve
-from splitreel_kernels.cpu import features
+from splitreel_kernels.cpu import features, routines
 from splitreel_kernels.interface import FeedForwardWeights
 
 
@@ -15,7 +15,7 @@ from splitreel_kernels.interface import FeedForwardWeights
 @pytest.mark.parametrize("tokens", [1, 100, 2300])
 def test_every_route_through_feed_forward_gives_the_plain_result(monkeypatch, dtype, onednn, gated, tokens):
     monkeypatch.setattr(features, "ONEDNN_LINEAR", onednn and features.HAS_ONEDNN)
-    monkeypatch.setattr(dense, "ONEDNN_MIN_PRODUCTS", 1000)
+    monkeypatch.setattr(routines, "ONEDNN_MIN_PRODUCTS", 1000)
     monkeypatch.setattr(dense, "CPU_TILE_ELEMENTS", 20_000)
     x = torch.randn(2, tokens, 24).to(dtype)
     shapes = [(50, 24), (50,), (30, 50), (30,), (50, 24)][: 4 + gated]

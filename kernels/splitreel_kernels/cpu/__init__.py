@@ -1,1 +1,1 @@
-"""What a CPU needs: its features, and the routines that are faster on it."""
+"""Detects a CPU's features, and holds the routines that only a CPU uses."""

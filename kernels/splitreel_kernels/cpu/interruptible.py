@@ -1,4 +1,4 @@
-"""Attention in slices. On a CPU, one call over a long video can take minutes, and a cancel must not wait for it."""
+"""Computes attention in slices. On a CPU, one call can take minutes, and a cancellation must not wait for it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,7 +13,7 @@ QUERY_ALIGNMENT = 768  # from this many queries on, torch's CPU kernel uses its 
 
 
 def interruptible(kernels: Kernels, pause: Callable[[], None]) -> Kernels:
-    """The same kernels, which call `pause` between the slices of a large attention. Only shapes decide the slices."""
+    """Wraps kernels so that they call `pause` between the slices of a large attention. Shapes decide the slices."""
 
     def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = QUERY_ALIGNMENT * max(1, SLICE_PRODUCTS // (QUERY_ALIGNMENT * key.numel()))
@@ -27,8 +27,9 @@ def interruptible(kernels: Kernels, pause: Callable[[], None]) -> Kernels:
 
     def sparse_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, tokens: int) -> Tensor:
         heads, out = max(1, SLICE_PRODUCTS // (tokens * key[0].numel())), torch.empty_like(query)
-        for *parts, place in zip(*(each.split(heads) for each in (query, key, value, blocks, out)), strict=True):
-            place.copy_(kernels.sparse_attention(parts[0], parts[1], parts[2], parts[3], tokens))
+        for start in range(0, len(query), heads):
+            part = slice(start, start + heads)
+            out[part] = kernels.sparse_attention(query[part], key[part], value[part], blocks[part], tokens)
             pause()
         return out
 

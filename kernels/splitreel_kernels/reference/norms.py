@@ -1,4 +1,4 @@
-"""Row-wise operations. Each computes in float32 and rounds once."""
+"""Holds the row-wise operations. Each computes in float32 and rounds once."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,10 @@ def _rms_normed(x: Tensor, eps: float) -> Tensor:
 
 
 def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float, centre: bool = True) -> Tensor:
-    """layer_norm(x) · scale + shift, for x [B, T, D] and float32 scale and shift [1 or B, D]. Uncentred, rms_norm."""
+    """Returns layer_norm(x) · scale + shift, or uses RMS norm if `centre` is false.
+
+    x is [B, T, D]. `scale` and `shift` are float32 [1 or B, D].
+    """
     if not centre:
         return torch.addcmul(shift[:, None], _rms_normed(x.float(), eps), scale[:, None]).to(x.dtype)
     if len(scale) == 1:
@@ -19,14 +22,17 @@ def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float, centre: b
 
 
 def gate_residual(x: Tensor, update: Tensor, gate: Tensor, eps: float | None = None) -> Tensor:
-    """x + update · gate, for x and update [B, T, D] and a float32 gate [1 or B, D]. With `eps`, rms_norm(update)."""
+    """Returns x + update · gate. If `eps` is given, `update` is RMS-normalised first.
+
+    x and `update` are [B, T, D]. `gate` is float32 [1 or B, D].
+    """
     return torch.addcmul(x, update if eps is None else _rms_normed(update.float(), eps), gate[:, None]).to(x.dtype)
 
 
 def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, rope: Tensor | None, silu: bool = False) -> Tensor:
-    """RMS-normalise x [B, T, D], scale by `weight`, and rotate each head's channel pairs or apply SiLU.
+    """RMS-normalises x [B, T, D], scales it by `weight`, and rotates each head's channel pairs or applies SiLU.
 
-    The norm is across all heads if `weight` is [D], and of each head if it is as wide as one.
+    The norm is across all heads if `weight` is [D], and within each head if `weight` is as wide as a head.
     `rope` is float32 [T, head width / 2, 2], the cosine and sine of each pair's angle; None rotates nothing.
     """
     out = _rms_normed(x.float().unflatten(-1, (-1, len(weight))), eps).mul_(weight).flatten(-2)

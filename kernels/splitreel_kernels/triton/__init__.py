@@ -5,10 +5,10 @@ Widths are compile-time constants and token counts are not, so no request's size
 
 from splitreel_kernels.attention import sdpa
 from splitreel_kernels.interface import Kernels
-from splitreel_kernels.triton.choice import top_experts
 from splitreel_kernels.triton.experts import add_experts
 from splitreel_kernels.triton.norms import gate_residual, norm_modulate, quantize_rows, rms_norm_rope
 from splitreel_kernels.triton.sparse_attention import sparse_attention
+from splitreel_kernels.triton.top_k import top_experts
 
 TRITON = Kernels(
     "triton",

@@ -1,4 +1,4 @@
-"""Routed experts: sort, gather + up + activation, down, combine. No step waits for the host."""
+"""Runs routed experts in four steps: sort, up projection, down projection and combine. None waits for the host."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,11 @@ def _project(
     X_STRIDE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of one expert's matmul. UP reads tokens and writes sorted rows; down reads those and writes choices."""
+    """Computes one tile of one expert's matmul.
+
+    The up projection gathers tokens, applies the activation, and writes rows that are sorted by expert. The down
+    projection reads those rows, and writes one row for each choice, in the tokens' order.
+    """
     column_tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     row_tile = tl.program_id(0) // column_tiles
 
@@ -58,16 +62,16 @@ def _project(
     for start in range(0, INPUTS, DEPTH):
         rows = _load_depth(inputs + start, depth[None, :], INPUTS - start, ragged)
         weights = _load_depth(weight + start + in_pool, depth[:, None], INPUTS - start, ragged)
-        total = tl.dot(rows, weights, total, input_precision="ieee")  # for float32, which would be TF32 otherwise
+        total = tl.dot(rows, weights, total, input_precision="ieee")  # Otherwise float32 is rounded to TF32.
         if gate is not None:
             weights = _load_depth(gate + start + in_pool, depth[:, None], INPUTS - start, ragged)
             gate_total = tl.dot(rows, weights, gate_total, input_precision="ieee")
 
     if x_scale is not None:  # FP8
-        of_rows = tl.load(x_scale + source)[:, None]
-        total *= of_rows * tl.load(weight_scale + neuron)[None, :]
+        row_scale = tl.load(x_scale + source)[:, None]
+        total *= row_scale * tl.load(weight_scale + neuron)[None, :]
         if gate is not None:
-            gate_total *= of_rows * tl.load(gate_scale + neuron)[None, :]
+            gate_total *= row_scale * tl.load(gate_scale + neuron)[None, :]
     if bias is not None:
         total += tl.load(bias + neuron).to(tl.float32)[None, :]
     if gate is not None:
@@ -125,7 +129,7 @@ def _add_chunk(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeight
 
 
 def add_experts(out: Tensor, x: Tensor, choices: Choices, pool: FeedForwardWeights, slots: Tensor) -> None:
-    pool = pool.apply(Tensor.contiguous)  # on a GPU it is so already
+    pool = pool.apply(Tensor.contiguous)  # On a GPU it already is, so nothing is copied.
     chunks = triton.cdiv(choices.experts.numel() * max(pool.down.shape[1:]), GPU_CHUNK)
     parts = (tensor.chunk(chunks) for tensor in (out, x, choices.experts.contiguous(), choices.weights.contiguous()))
     for out_part, x_part, experts, weights in zip(*parts, strict=True):

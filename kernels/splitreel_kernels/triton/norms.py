@@ -1,4 +1,4 @@
-"""Row-wise kernels: one read and one write of each token. A program takes ROWS whole rows."""
+"""Holds the row-wise kernels, which read and write each token once. A program takes ROWS whole rows."""
 
 from typing import Any
 
@@ -59,8 +59,8 @@ def _rms_norm_rope(
     value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / D + eps)
     value *= tl.load(weight + column, column < D, 0.0).to(tl.float32)
     if rope is not None:
-        turn = tl.load(rope + token % tokens * HEAD + column % HEAD, inside, 0.0)
-        cos, sin = tl.split(tl.reshape(turn, (ROWS, BLOCK // 2, 2)))
+        rotation = tl.load(rope + token % tokens * HEAD + column % HEAD, inside, 0.0)
+        cos, sin = tl.split(tl.reshape(rotation, (ROWS, BLOCK // 2, 2)))
         real, imaginary = tl.split(tl.reshape(value, (ROWS, BLOCK // 2, 2)))
         value = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (ROWS, BLOCK))
     tl.store(out + row * D + column, value * tl.sigmoid(value) if SILU else value, inside)
@@ -69,12 +69,12 @@ def _rms_norm_rope(
 @triton.jit(do_not_specialize=["count"])
 def _quantize_rows(
     out: tl.tensor, scales: tl.tensor, x: tl.tensor, count: int,
-    X_STRIDE: tl.constexpr, MOST: tl.constexpr, LEAST: tl.constexpr,
+    X_STRIDE: tl.constexpr, LARGEST: tl.constexpr, MIN_SCALE: tl.constexpr,
     D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = _rows(count, D, ROWS, BLOCK)
     value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(value), 1)[:, None] / MOST, LEAST)
+    scale = tl.maximum(tl.max(tl.abs(value), 1)[:, None] / LARGEST, MIN_SCALE)
     tl.store(scales + row, scale, row < count)
     # Adding a large power of two leaves three bits of mantissa. The cast alone rounds differently by target.
     value /= scale
@@ -109,18 +109,18 @@ def gate_residual(x: Tensor, update: Tensor, gate: Tensor, eps: float | None = N
 
 
 def _as_rows(x: Tensor) -> tuple[Tensor, int]:
-    """A slice of channels, such as a third of a fused QKV, is read where it lies."""
+    """Returns x as a matrix, and its row stride. A slice of channels, such as a third of QKV, is not copied."""
     rows = x.flatten(0, -2)
     if rows.stride(1) != 1:
         rows = rows.contiguous()
-    return rows, rows.stride(0) if len(rows) > 1 else x.stride(-2)  # a lone row's is arbitrary, and would compile anew
+    # The stride of a single row is arbitrary, and a new value would cause a compilation.
+    return rows, rows.stride(0) if len(rows) > 1 else x.stride(-2)
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     (rows, stride), scales = _as_rows(x), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    return _launch(
-        _quantize_rows, x, scales, rows, dtype=FP8, X_STRIDE=stride, MOST=FP8_MAX, LEAST=SMALLEST_SCALE
-    ), scales
+    constants: dict[str, Any] = {"X_STRIDE": stride, "LARGEST": FP8_MAX, "MIN_SCALE": SMALLEST_SCALE}
+    return _launch(_quantize_rows, x, scales, rows, dtype=FP8, **constants), scales
 
 
 def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, rope: Tensor | None, silu: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""A stable counting sort of choices by expert. Its sizes never leave the device."""
+"""Sorts choices by expert with a stable counting sort. The counts never leave the device."""
 
 import torch
 import triton
@@ -34,7 +34,10 @@ def _place(
 
 
 def sort_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`order[bounds[e]:bounds[e + 1]]` are the positions of expert e in the contiguous `experts`, ascending."""
+    """Returns `order` and `bounds`, such that `order[bounds[e]:bounds[e + 1]]` lists expert e's positions in order.
+
+    `experts` must be contiguous.
+    """
     size = experts.numel()
     grid = (triton.cdiv(size, BLOCK), count)
     counts = experts.new_empty(grid[0] * count, dtype=torch.int32)

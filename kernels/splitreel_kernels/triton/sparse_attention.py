@@ -1,4 +1,4 @@
-"""Block-sparse attention: FlashAttention's running softmax, over a list of blocks."""
+"""Computes block-sparse attention with FlashAttention's online softmax, over each block's list of key blocks."""
 
 import math
 
@@ -17,7 +17,7 @@ def _sparse_attention(
     scale: float, tokens: int, block_count: int, kept: int,
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """QUERIES rows of one head's one block, against KEYS rows of its listed blocks at a time."""
+    """Computes QUERIES rows of one block of one head, reading KEYS rows of its listed blocks at a time."""
     head_start = tl.program_id(1).to(tl.int64) * block_count
     channel = tl.arange(0, WIDTH)[None, :]
     own = (head_start * BLOCK + tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None]) * D + channel
@@ -36,10 +36,10 @@ def _sparse_attention(
         logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         logits = tl.where(row[None, :] < tokens, logits, float("-inf"))
         higher = tl.maximum(highest, tl.max(logits, 1))
-        weights, fade = tl.exp2(logits - higher[:, None]), tl.exp2(highest - higher)
+        weights, rescale = tl.exp2(logits - higher[:, None]), tl.exp2(highest - higher)
         values = tl.load(value + row[:, None] * D + channel, channel < D, 0.0)
-        result = tl.dot(weights.to(values.dtype), values, result * fade[:, None], input_precision="ieee")
-        total, highest = total * fade + tl.sum(weights, 1), higher
+        result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision="ieee")
+        total, highest = total * rescale + tl.sum(weights, 1), higher
     tl.store(out + own, result / total[:, None], channel < D)
 
 
@@ -48,7 +48,7 @@ def sparse_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, 
     (heads, rows, width), out = query.shape, torch.empty_like(query)
     queries, keys, warps = (32, 32, 4) if query.dtype == torch.float32 else (128, 64, 8)
     _, count, kept = blocks.shape
-    if triton.knobs.runtime.interpret:  # 3.6's interpreter cannot loop to a number that is not a constant
+    if triton.knobs.runtime.interpret:  # In Triton 3.6, which torch 2.11 ships, it needs a constant loop bound.
         kept = tl.constexpr(kept)
     _sparse_attention[rows // queries, heads](
         out, query, key, value, blocks.int().contiguous(), math.log2(math.e) / math.sqrt(width), tokens, count, kept,

@@ -1,4 +1,4 @@
-"""Picking each token's experts, in one read of its scores."""
+"""Picks each token's experts, in one read of its scores."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ PROGRAM_ELEMENTS = 2048
 
 @triton.jit
 def _first_highest(values: tl.tensor, index: tl.tensor, NONE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each row's highest value, and the lowest index that has it."""
+    """Returns each row's highest value, and the lowest index that has it."""
     highest = tl.max(values, 1)[:, None]
     return highest, tl.min(tl.where(values == highest, index, NONE), 1)[:, None]
 
@@ -22,23 +22,23 @@ def _top_experts(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, BLOCK)[None, :]
-    out_of_play: tl.constexpr = float("-inf")
-    values = tl.load(scores + row * E + expert, (row < count) & (expert < E), out_of_play)
-    values = tl.where(values == values, values, -1e30)  # NaN fails the job later, and must not pick a wild index now
+    excluded: tl.constexpr = float("-inf")
+    values = tl.load(scores + row * E + expert, (row < count) & (expert < E), excluded)
+    values = tl.where(values == values, values, -1e30)  # NaN fails the job later. Here it must give a valid index.
     if KEPT < BANDS:
         band = expert // (E // BANDS)
-        merit = tl.full((ROWS, BLOCK), out_of_play, tl.float32)
+        ranking = tl.full((ROWS, BLOCK), excluded, tl.float32)
         for each in range(BANDS):
-            own = tl.where(band == each, values, out_of_play)
+            own = tl.where(band == each, values, excluded)
             best, at = _first_highest(own, expert, BLOCK)
-            merit = tl.where(band == each, best + tl.max(tl.where(expert == at, out_of_play, own), 1)[:, None], merit)
+            ranking = tl.where(band == each, best + tl.max(tl.where(expert == at, excluded, own), 1)[:, None], ranking)
         for _ in range(KEPT):
-            merit = tl.where(band == _first_highest(merit, band, BLOCK)[1], out_of_play, merit)
-        values = tl.where(merit == out_of_play, values, out_of_play)
+            ranking = tl.where(band == _first_highest(ranking, band, BLOCK)[1], excluded, ranking)
+        values = tl.where(ranking == excluded, values, excluded)
     for k in range(K):
         chosen = _first_highest(values, expert, BLOCK)[1]
         tl.store(out + row * K + k, chosen, row < count)
-        values = tl.where(expert == chosen, out_of_play, values)
+        values = tl.where(expert == chosen, excluded, values)
 
 
 def top_experts(values: Tensor, k: int, bands: int, bands_kept: int) -> Tensor:
