@@ -3,7 +3,6 @@
 import random
 import re
 
-import ftfy
 import pytest
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from tokenizers import Tokenizer
@@ -30,17 +29,18 @@ def dense():
     return Checkpoint.open(EngineOptions(model=DENSE_DEMO))
 
 
-def garbled(text, times):
+def garbled(text, times, encoding):
     for _ in range(times):
-        text = text.encode().decode("sloppy-windows-1252")
+        text = text.encode().decode(encoding)
     return text
 
 
-def test_cleaning_agrees_with_diffusers_on_escaped_and_garbled_text():
+@pytest.mark.parametrize("encoding", ["sloppy-windows-1252", "latin-1", "macroman"])
+def test_cleaning_agrees_with_diffusers_on_escaped_and_garbled_text(encoding):
     draw = random.Random(0)
-    for count in [*range(1, 30)] * 8 + [1500]:
-        text = " ".join(garbled(draw.choice(PIECES), draw.choice([0, 0, 0, 1, 2, 3])) for _ in range(count))
-        text = garbled(text, draw.choice([0, 0, 1]))
+    for count in [*range(1, 5)] * 40 + [*range(5, 30)] * 2 + [500]:
+        text = " ".join(garbled(draw.choice(PIECES), draw.choice([0, 0, 0, 1, 2, 3]), encoding) for _ in range(count))
+        text = garbled(text, draw.choice([0, 0, 1]), encoding)
         assert clean_prompt(text) == prompt_clean(text), text
 
 
@@ -66,10 +66,9 @@ def test_text_that_would_take_quadratic_time_or_fail_to_clean_is_refused(dense, 
     assert caught.value.param == field
 
 
-def test_other_users_of_ftfy_are_not_limited():
-    with pytest.raises(RequestError):
-        clean_prompt("&" + "amp;" * 500)
-    assert ftfy.fix_text("&" + "amp;" * 500) == "&"
+@pytest.mark.parametrize("text", ["Ça Â\x85", "&amp;amp;amp;amp;\n<b>\n&amp;amp;amp;amp;", "狐" + "Â" * 10 + "©"])
+def test_cleaning_repairs_in_the_order_that_ftfy_does(text):
+    assert clean_prompt(text) == prompt_clean(text)
 
 
 def test_the_demo_lists_exactly_the_words_of_its_tokeniser_and_takes_all_its_prompts(demo):
