@@ -1,4 +1,4 @@
-"""The model card: a checkpoint's defaults and limits, and the requests that they allow."""
+"""Defines the model card, which fills in a request's defaults and refuses what the model cannot make."""
 
 import logging
 import secrets
@@ -16,6 +16,8 @@ DRAWN_SEEDS = 2**32  # small enough to survive a JavaScript client, whose number
 
 
 class Limits(Frozen):
+    """The bounds on a request that a card may change."""
+
     max_pixels: int = 1920 * 1088
     max_frames: Count = 241
     max_steps: Count = 200
@@ -25,14 +27,14 @@ class Limits(Frozen):
 
 
 class CardFile(Frozen):
-    """A `splitreel.json`, or a file given as `--model-card`."""
+    """The contents of a `splitreel.json`, or of a file given as `--model-card`."""
 
     defaults: VideoSettings = VideoSettings()
     limits: Limits = Limits()
 
 
 class Abilities(Frozen):
-    """What the architecture fixes, and no card can change."""
+    """The facts that the architecture fixes, which no card can change."""
 
     width_multiple: int
     height_multiple: int
@@ -45,6 +47,8 @@ class Abilities(Frozen):
 
 
 class ModelCard(Frozen):
+    """A model's defaults, limits and abilities. `sources` names where the defaults came from, in order."""
+
     defaults: VideoSettings
     limits: Limits
     abilities: Abilities
@@ -71,7 +75,7 @@ class ModelCard(Frozen):
         return max(0, int((frames - 1) / multiple + 0.5)) * multiple + 1
 
     def resolve(self, request: VideoRequest) -> ResolvedRequest:
-        """Fill in the defaults, and refuse what the model cannot make exactly as asked."""
+        """Fills in the defaults, and refuses what the model cannot make exactly as asked."""
         defaults = VideoSettings() if isinstance(request, ResolvedRequest) else self.defaults
         fields = defaults.overlaid(request).model_dump(exclude_none=True)
         fields.setdefault("seed", secrets.randbelow(DRAWN_SEEDS))

@@ -1,8 +1,8 @@
-"""Failures whose message names the cause, in one line that is fit to show a user."""
+"""Defines the errors whose message names the cause, in one line that is fit to show a user."""
 
 
 class SplitreelError(Exception):
-    pass
+    """The base of every error that Splitreel raises on purpose."""
 
 
 class CheckpointError(SplitreelError, ValueError):

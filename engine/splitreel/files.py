@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and their digests."""
+"""Writes files so that they appear whole or not at all, and computes their digests."""
 
 import contextlib
 import hashlib
@@ -23,12 +23,12 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """A new file to write, which takes the place of `path` if the block ends well, and is removed if not."""
+    """Yields a new file to write. It replaces `path` if the block succeeds, and is removed otherwise."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         partial.touch(exist_ok=False)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # under the name that the caller knows
+        raise OSError(error.errno, error.strerror, str(path)) from None  # The error names the caller's path.
     try:
         yield partial
         sync(partial)

@@ -1,4 +1,4 @@
-"""How a model is run: the options that `Engine.load`, `generate` and `serve` share."""
+"""Defines the options that `Engine.load`, `generate` and `serve` share."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ DTYPE_ALIASES = {"bf16": "bfloat16", "fp32": "float32"}
 
 
 class Lora(Frozen):
-    """Also written as FILE[:STRENGTH][@high|@low]."""
+    """A LoRA file to merge into the model. It can also be written as FILE[:STRENGTH][@high|@low]."""
 
     file: str = Field(min_length=1)
     strength: float = 1.0
@@ -31,6 +31,8 @@ class Lora(Frozen):
 
 
 class EngineOptions(Frozen):
+    """Says which model to load and how to run it. These options hold for every video that an engine makes."""
+
     model: str = Field(default="demo", min_length=1, description="A folder or hub id in the diffusers layout, or demo.")
     revision: str | None = Field(default=None, description="A hub model's commit, tag or branch.")
     model_card: Path | CardFile | None = Field(

@@ -1,4 +1,4 @@
-"""What a user asks for. A field left as None takes the model card's value."""
+"""Defines a request for a video. A field that is left as None takes the model card's value."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ def _as_json(value: Any) -> Any:
         raise ValueError(f"must be text, or an object that JSON can hold ({type(error).__name__})") from error
 
 
-def _falling(timesteps: tuple[float, ...]) -> tuple[float, ...]:
+def _check_decreasing(timesteps: tuple[float, ...]) -> tuple[float, ...]:
     if any(later >= earlier for earlier, later in itertools.pairwise(timesteps)):
         raise ValueError("each must be lower than the one before")
     return timesteps
@@ -40,13 +40,13 @@ Shift = Annotated[float, Field(ge=0.01, le=100), NUMERIC]
 Share = Annotated[float, Field(gt=0, le=1), NUMERIC]
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), BeforeValidator(_as_json, str | dict[str, Any])]
 Timestep = Annotated[float, Field(gt=0, le=1000), NUMERIC]
-Timesteps = Annotated[tuple[Timestep, ...], Field(max_length=1000), LISTED, AfterValidator(_falling)]
+Timesteps = Annotated[tuple[Timestep, ...], Field(max_length=1000), LISTED, AfterValidator(_check_decreasing)]
 SamplerName = Caseless[Literal["unipc", "euler", "dmd", "renoise", "scheduler"]]
 Preset = Caseless[Literal["exact", "fast"]]
 
 
 class VideoSettings(Frozen):
-    """A request without its prompt: what a model card gives defaults for."""
+    """Every field of a request except its prompt. A model card gives defaults for these."""
 
     negative_prompt: Text | None = Field(default=None, description="What the video should not show. Empty is a value.")
     width: Count | None = Field(default=None, description="In pixels. The demo model draws only at 64x64.")
@@ -72,7 +72,7 @@ class VideoSettings(Frozen):
     )
 
     def overlaid(self, other: "VideoSettings") -> "VideoSettings":
-        """These settings with the ones that `other` gives. Its `guidance_scale` alone holds for both transformers."""
+        """Returns a copy with the fields that `other` sets. A lone `guidance_scale` holds for both transformers."""
         given = other.model_dump(include=set(VideoSettings.model_fields), exclude_none=True)
         if "guidance_scale" in given:
             given.setdefault("guidance_scale_2", None)
@@ -82,6 +82,8 @@ class VideoSettings(Frozen):
 
 
 class VideoRequest(VideoSettings):
+    """A prompt, and any settings that should differ from the model's defaults."""
+
     prompt: Text
 
     @field_validator("prompt")

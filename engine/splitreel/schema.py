@@ -1,4 +1,4 @@
-"""The base of all settings, and reading them from JSON."""
+"""Defines the base classes of all settings, and reads settings from JSON."""
 
 import json
 import re
@@ -13,18 +13,20 @@ Model = TypeVar("Model", bound=BaseModel)
 T = TypeVar("T")
 
 Caseless = Annotated[T, BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)]
-# For a tuple of numbers, which a command line or a form gives as text.
+# This validator splits a list of numbers that a command line or a form gives as text.
 LISTED = BeforeValidator(
     lambda value: re.findall(r"[^][,;\s]+", str(value)) if isinstance(value, str | int | float) else value
 )
 
 
 class Frozen(BaseModel):
+    """Settings that cannot be changed, and that refuse unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def describe(error: ValidationError) -> str:
-    """One line that names each field at fault. It leaves the values out, since they may be prompts or keys."""
+    """Returns one line that names each field at fault. It leaves out the values, which may be prompts or keys."""
     problems = []
     for problem in error.errors()[:5]:
         field = ".".join(str(part) if str(part).isprintable() else ascii(part) for part in problem["loc"])
@@ -35,7 +37,7 @@ def describe(error: ValidationError) -> str:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A mapping of the pairs, unless a key has two different values, of which one would be dropped unseen."""
+    """Returns the pairs as a mapping. A key with two different values is refused, so that neither is lost."""
     result: dict[str, Any] = {}
     for key, value in pairs:
         if result.setdefault(key, value) is not value and result[key] != value:
@@ -55,7 +57,7 @@ def read_json(path: Path, model: type[Model]) -> Model:
 
 
 class ComponentConfig(BaseModel):
-    """Other libraries write these files, so keys that we do not read are kept for them."""
+    """A component's config.json. Other libraries write these files, so keys that we do not read are kept."""
 
     model_config = ConfigDict(frozen=True, extra="allow", populate_by_name=True)
     CLASSES: ClassVar[tuple[str, ...]]

@@ -1,4 +1,4 @@
-"""A quicker start, for processes of our own."""
+"""Shortens the start of Splitreel's own processes."""
 
 import atexit
 import contextlib
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def long_lived() -> Iterator[None]:
-    """For importing libraries and loading a model. The collector would spend a fifth of that time, and free nothing."""
+    """Pauses garbage collection while libraries and a model load. It would take a fifth of that time for nothing."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+        atexit.register(gc.unfreeze)  # Otherwise Triton reports its objects as leaked.

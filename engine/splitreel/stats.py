@@ -1,4 +1,4 @@
-"""What a video cost, as plain data that JSON can hold."""
+"""Describes what a video cost, as plain data that JSON can hold."""
 
 from typing import Literal, NotRequired
 
@@ -6,7 +6,7 @@ from typing_extensions import TypedDict  # pydantic reads typing's own only from
 
 
 class GroupLoad(TypedDict):
-    """One expert group of one layer, summed over steps and guidance branches."""
+    """The routing statistics of one expert group in one layer, summed over steps and guidance branches."""
 
     transformer: str
     layer: int
@@ -17,16 +17,16 @@ class GroupLoad(TypedDict):
 
 
 class CacheUse(TypedDict):
-    """An item is one expert, or one dense part of a block, each time that it is used."""
+    """The expert cache's hits and misses. Each use of an expert, or of a dense part of a block, is one item."""
 
     hits: int  # items that were resident
     misses: int  # items that were streamed
     bytes_streamed: int
-    stalled_seconds: float  # that computation waited for them
+    stalled_seconds: float  # the time that computation waited for streamed items
 
 
 def add_cache_uses(uses: list[CacheUse]) -> CacheUse:
-    """Of several ranks. They wait for each other, so the longest stall is the one that counts."""
+    """Sums the figures of several ranks. They wait for each other, so only the longest stall counts."""
     return CacheUse(
         hits=sum(use["hits"] for use in uses),
         misses=sum(use["misses"] for use in uses),
@@ -36,7 +36,7 @@ def add_cache_uses(uses: list[CacheUse]) -> CacheUse:
 
 
 class Skipped(TypedDict):
-    """By the `fast` preset. Steps count from 1."""
+    """The work that the `fast` preset left out. Steps count from 1."""
 
     steps: list[int]
     sparse_attention_steps: list[int]
@@ -44,13 +44,15 @@ class Skipped(TypedDict):
 
 
 class Stats(TypedDict):
+    """The time, memory and routing figures of one video."""
+
     seconds: dict[str, float]  # by stage
     peak_memory_bytes: int  # on CUDA, allocated during this video; on a CPU, the process's private memory
     planned_peak_bytes: int
     cache: CacheUse
     vae_tiles: int  # above 1, the budget made the VAE decode in strips, which changes pixels slightly
     expert_loads: list[GroupLoad]
-    rank_peak_bytes: NotRequired[list[int]]  # with several ranks, of which the peaks above are the highest
+    rank_peak_bytes: NotRequired[list[int]]  # by rank; the peaks above are then the highest rank's
     bytes_exchanged: NotRequired[int]  # between the ranks
     skipped: NotRequired[Skipped]
     quantize: NotRequired[str]

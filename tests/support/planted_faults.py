@@ -81,7 +81,7 @@ PLANTED = {
 
 def verdict(plant=PLANTED["nothing"], steps=2, **request):
     def after_module(module, inputs, output):
-        if type(module).__name__ == "Block" and torch.is_tensor(output):  # the text encoder's blocks give lists
+        if type(module).__name__ == "WanBlock":
             plant(output)
 
     with torch.nn.modules.module.register_module_forward_hook(after_module):

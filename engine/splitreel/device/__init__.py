@@ -1,1 +1,1 @@
-"""Choosing a device, and measuring the host's memory."""
+"""Chooses a device, and measures the host's memory."""

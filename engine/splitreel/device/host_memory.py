@@ -1,4 +1,4 @@
-"""How much host memory there is, and how much of it this process holds."""
+"""Measures how much host memory is free, and how much this process holds."""
 
 import contextlib
 import ctypes
@@ -17,32 +17,32 @@ def _fields(path: Path) -> dict[str, int]:
 
 
 def host_available(root: Path = CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
-    """What the machine has free, or less if a container's limit leaves less. Cached files count as free."""
+    """Returns the free bytes of the machine, or of its container if that has fewer. Cached files count as free."""
     available = _fields(Path("/proc/meminfo"))["MemAvailable"] * 1024
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):  # version 2, and version 1
-            name, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        if controllers in ("", "memory"):  # These are the forms of cgroups version 2 and version 1.
+            name, usage_field = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
             for group in (Path(path), *Path(path).parents):
                 limit = root / controllers / group.relative_to("/") / name
                 if limit.exists() and (text := limit.read_text().strip()) != "max":
-                    stat = limit.with_name("memory.stat")  # which gVisor's containers lack
-                    used = _fields(stat).get(held) if stat.exists() else None
+                    stat = limit.with_name("memory.stat")  # gVisor's containers lack this file.
+                    used = _fields(stat).get(usage_field) if stat.exists() else None
                     available = min(available, int(text) - (private_bytes() if used is None else used))
     return available
 
 
 def private_bytes() -> int:
-    """Resident, and not backed by a file."""
+    """Returns this process's resident memory that is not backed by a file."""
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     return (resident - shared) * mmap.PAGESIZE
 
 
 @contextlib.contextmanager
 def private_peak(ceiling: int | None) -> Iterator[Callable[[], int]]:
-    """Gives a function for the peak. It is sampled, since the kernel's own includes the mapped checkpoint.
+    """Yields a function that returns the peak of `private_bytes`. The kernel's own peak includes mapped files.
 
-    glibc keeps freed blocks, which can add a third to a peak. Above `ceiling` it is told to give them back.
+    glibc keeps freed blocks, which can add a third to a peak. Above `ceiling`, it is told to give them back.
     """
     peak, done = private_bytes(), threading.Event()
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries give blocks back by themselves

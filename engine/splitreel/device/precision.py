@@ -1,4 +1,4 @@
-"""How many bytes a device takes for a number. It needs no torch."""
+"""Says how many bytes a device takes for one number. It needs no torch."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ FLOAT32 = 4  # bytes
 
 
 class Precision(NamedTuple):
-    """How a device holds numbers."""
+    """Describes how a device stores the model's numbers, for estimates of memory."""
 
     cuda: bool
     size: int  # bytes of the model's dtype
 
     @property
     def working(self) -> int:
-        """A CPU computes in float32 whatever the dtype, beside the rounded copy."""
+        """Returns the bytes of a number in use. A CPU keeps a float32 copy beside the one in the model's dtype."""
         return self.size if self.cuda or self.size == FLOAT32 else self.size + FLOAT32

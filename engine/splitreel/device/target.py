@@ -1,4 +1,4 @@
-"""The device, dtype and kernels that the options mean on this machine."""
+"""Resolves the engine's options to a device, a dtype and kernels on this machine."""
 
 import contextlib
 import os
@@ -21,11 +21,13 @@ OLDEST_DRIVERS = {"12": "525", "13": "580"}  # by CUDA's major version
 
 @dataclass(frozen=True)
 class Target:
+    """Says where and how one rank computes."""
+
     device: torch.device
-    devices: list[torch.device]  # every rank's
+    devices: list[torch.device]  # by rank
     dtype: torch.dtype
     kernels: Kernels
-    threads: int | None  # this rank's share of a CPU that has several
+    threads: int | None  # This rank's CPU threads, if there are several ranks.
 
     @classmethod
     def choose(cls, options: EngineOptions, rank: int = 0, threads: int | None = None) -> "Target":
@@ -47,14 +49,14 @@ class Target:
         return cls(device, devices, getattr(torch, dtype), _load_triton(device) if triton else TORCH, threads)
 
     def with_attention(self, head_widths: set[int]) -> "Target":
-        """With the fastest attention that is installed. The torch kernels keep torch's own."""
+        """Returns a target with the fastest installed attention. The torch kernels keep torch's own."""
         if self.device.type != "cuda" or self.kernels is TORCH:
             return self
         try:
             name, attend = pick_attention(torch.cuda.get_device_capability(self.device)[0], self.dtype, head_widths)
         except ImportError as error:
             raise OptionError(
-                f"FlashAttention is installed and cannot be imported ({error}): mend or remove it"
+                f"FlashAttention is installed and cannot be imported ({error}): repair or remove it"
             ) from error
         return replace(self, kernels=replace(self.kernels, attention=attend, attention_name=name))
 
@@ -64,7 +66,7 @@ class Target:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Triton launches on the thread's current device, wherever its tensors are."""
+        """Makes the device current, because Triton launches on the current device wherever its tensors are."""
         with contextlib.ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
@@ -76,7 +78,7 @@ class Target:
             yield
 
     def cap_memory(self, budget: int | None) -> None:
-        """For a process of our own. Without it, the CUDA allocator's cache may grow past the budget."""
+        """Keeps the CUDA allocator's cache within the budget. It affects the whole process, so that must be ours."""
         if self.device.type == "cuda" and budget:
             total = torch.cuda.get_device_properties(self.device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), self.device)
@@ -93,7 +95,7 @@ class Target:
 
     @contextlib.contextmanager
     def peak_memory(self, private_ceiling: int | None) -> Iterator[Callable[[], int]]:
-        """Gives a function for the most that has been held within the block."""
+        """Yields a function that returns the peak memory since the block began."""
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
             yield lambda: torch.cuda.max_memory_allocated(self.device)
@@ -107,7 +109,7 @@ def _choose_device(name: str, rank: int) -> torch.device:
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
     if not gpus and torch.version.cuda and NVIDIA_DEVICE.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        _start_cuda(torch.device("cuda", 0))  # there is a GPU that torch does not count, and this says why
+        _start_cuda(torch.device("cuda", 0))  # There is a GPU that torch does not count. This raises the cause.
     if name == "auto" and not gpus:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or rank)

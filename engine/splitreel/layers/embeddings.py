@@ -1,4 +1,4 @@
-"""Position, time and padding, as a transformer's blocks take them."""
+"""Converts latents, positions, timesteps and text padding to the forms that a transformer's blocks take."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 THETA = 10_000.0
-KEY_ALIGNMENT = 16  # fused attention wants a bias of aligned length
+KEY_ALIGNMENT = 16  # Fused attention needs the length of a bias to be a multiple of this.
 WEIGHTED_KEYS = 3
 
 
@@ -19,37 +19,39 @@ def sinusoid(timestep: Tensor, width: int) -> Tensor:
 
 
 def to_patches(latents: Tensor, patch: tuple[int, int, int], channels_last: bool = False) -> Tensor:
-    """[B, C, frames, height, width] → [B, T, a patch's numbers]."""
+    """Maps latents [B, C, frames, height, width] to patches [B, T, values in a patch]."""
     _, tall, wide = patch
     patches = latents.unflatten(4, (-1, wide)).unflatten(3, (-1, tall)).permute(0, 2, 3, 5, 4, 6, 1)
     return (patches if channels_last else patches.movedim(6, 4)).flatten(4).flatten(1, 3)
 
 
 def from_patches(patches: Tensor, shape: torch.Size, patch: tuple[int, int, int]) -> Tensor:
-    """Channels-last patches [B, T, a patch's numbers] → float32 latents of this shape, for each of the B."""
+    """Maps channels-last patches [B, T, values in a patch] to B float32 latents of this shape."""
     (_, channels, frames, height, width), (_, tall, wide) = shape, patch
     patches = patches.reshape(-1, frames, height // tall, width // wide, tall, wide, channels)
     return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(-1, *shape[1:]).float()
 
 
 def grid_positions(shape: torch.Size, patch: tuple[int, int, int]) -> Tensor:
-    """[T, 3]: each video token's frame, row and column, for latents of this shape."""
+    """Returns [T, 3]: each video token's frame, row and column, for latents of this shape."""
     axes = (torch.arange(size // step, dtype=torch.float64) for size, step in zip(shape[2:], patch, strict=True))
     return torch.cartesian_prod(*axes)
 
 
 def rope_table(positions: Tensor, pairs: list[int], theta: float = THETA) -> Tensor:
-    """[T, head width / 2, 2]. Each of the three axes turns so many `pairs` of a head's channels."""
-    turns = (theta ** -(torch.arange(count, dtype=torch.float64) / count) for count in pairs)
-    angles = torch.cat([along[:, None] * turn for along, turn in zip(positions.T, turns, strict=True)], 1)
+    """Returns cosines and sines [T, head width / 2, 2]. `pairs` says how many channel pairs each axis rotates."""
+    frequencies = (theta ** -(torch.arange(count, dtype=torch.float64) / count) for count in pairs)
+    angles = torch.cat(
+        [position[:, None] * frequency for position, frequency in zip(positions.T, frequencies, strict=True)], 1
+    )
     return torch.stack([angles.cos(), angles.sin()], -1).float()
 
 
 def fold_padding(texts: list[Tensor], length: int) -> tuple[Tensor, Tensor | None]:
-    """Texts padded only a little, and a bias on the logits that makes attention see them padded to `length`.
+    """Pads texts only a little, and returns a logit bias that makes attention act as if they had `length` tokens.
 
-    Padding tokens are all alike, so one key with the bias log(n) stands for n of them. bfloat16 rounds that
-    by up to 1.6%, so the count is spread over a few keys, each making up for the rounding of the one before.
+    Padding tokens are all alike, so one key with the bias log(n) stands for n of them. bfloat16 rounds that by up to
+    1.6%, so the count is divided among a few keys, each of which makes up for the rounding of the one before.
     """
     keys = min(length, math.ceil((max(map(len, texts)) + WEIGHTED_KEYS) / KEY_ALIGNMENT) * KEY_ALIGNMENT)
     padded = torch.stack([F.pad(text, (0, 0, 0, keys - len(text))) for text in texts])

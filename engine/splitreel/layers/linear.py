@@ -1,4 +1,4 @@
-"""Linear layers, in the model's dtype or in FP8."""
+"""Defines linear layers, in the model's dtype or in FP8."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +9,9 @@ from splitreel_kernels.interface import Quantizer
 
 
 class Linear(nn.Linear):
-    quantize: Quantizer | None = None  # set, with the parameter `scale`, once the weight is FP8
+    """A linear layer that uses our choice of matmul routine, and that can hold its weight in FP8."""
+
+    quantize: Quantizer | None = None  # The loader sets this and the parameter `scale` when it rounds to FP8.
 
     def forward(self, input: Tensor) -> Tensor:
         if self.quantize is not None:
@@ -17,7 +19,9 @@ class Linear(nn.Linear):
         return linear(input.to(self.weight.dtype), self.weight, self.bias)
 
 
-class TwoLayers(nn.Module):
+class MlpEmbedder(nn.Module):
+    """Embeds a timestep or a text with two linear layers that have SiLU between them."""
+
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.linear_1, self.linear_2 = Linear(inputs, width), Linear(width, width)
@@ -25,5 +29,5 @@ class TwoLayers(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.linear_2(F.silu(self.linear_1(x)))
 
-    def of_time(self, timestep: Tensor) -> Tensor:
+    def embed_timestep(self, timestep: Tensor) -> Tensor:
         return self(sinusoid(timestep, self.linear_1.in_features))

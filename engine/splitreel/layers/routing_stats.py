@@ -1,4 +1,4 @@
-"""Routing statistics. They add up on the device and are read once a job."""
+"""Collects routing statistics. They add up on the device, and the host reads them once a job."""
 
 import math
 
@@ -10,12 +10,14 @@ from splitreel_kernels.interface import DROPPED, Choices
 
 
 class RoutingStats:
+    """Sums each expert's load and the router's entropy, for every expert group of every layer."""
+
     def __init__(self, totals: dict[str, Tensor] | None = None) -> None:
-        # By "transformer/layer/group", float64 [tokens, summed entropy, dropped choices, each expert's choices...].
+        # Each "transformer/layer/group" has a float64 row: tokens, summed entropy, dropped choices, experts' loads.
         self.totals = dict(totals or {})
 
     def add(self, key: str, scores: Tensor, choices: Choices) -> None:
-        """Scores [B, T, E], and choices [B, T, K]."""
+        """Counts one call of a group, with scores [B, T, E] and choices [B, T, K]."""
         count = scores.shape[-1]
         shares = score_shares(scores)
         entropy = -(shares * shares.log()).sum() / math.log(max(count, 2))
@@ -25,7 +27,7 @@ class RoutingStats:
 
     def merge(self, rows: dict[str, Tensor]) -> None:
         for key, row in rows.items():
-            self.totals[key] = self.totals.get(key, 0) + row  # a new tensor, so that a resume state can hold the old
+            self.totals[key] = self.totals.get(key, 0) + row  # Not in place, as a resume state may hold the old row.
 
     def loads(self, key: str) -> Tensor:
         return self.totals[key][3:]
@@ -49,5 +51,5 @@ class RoutingStats:
 
 
 def score_shares(scores: Tensor) -> Tensor:
-    """Each token's scores as a distribution, with a logarithm that is finite."""
+    """Normalises each token's scores to a distribution whose logarithm is finite."""
     return (scores / scores.sum(-1, keepdim=True).clamp_min(1e-38)).clamp_min(1e-30)

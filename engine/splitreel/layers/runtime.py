@@ -1,4 +1,4 @@
-"""What a model is handed on each call, so that it holds no state and no opinion about where it runs."""
+"""Defines what a model is given on each call, so that it holds no state and need not know where it runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,20 +13,25 @@ from splitreel_kernels.reference import TORCH
 
 
 class Tokens:
-    """The token axis, the second of each tensor here. This one is whole; with several ranks each holds a part."""
+    """Says how the token axis, which is axis 1, is divided among ranks and guidance branches.
+
+    This class is for a single rank, which has all tokens. With sequence parallelism, `UlyssesTokens` takes its place.
+    """
 
     def __init__(self, lengths: tuple[int, ...] = ()) -> None:
-        """Branches of different `lengths` lie end to end on the axis. Those of one length share the batch axis."""
+        """Branches with different `lengths` are concatenated on the token axis. Others use the batch axis."""
         self._lengths = lengths
 
     def take(self, whole: Tensor) -> Tensor:
+        """Returns this rank's shard."""
         return whole
 
     def gather(self, part: Tensor) -> Tensor:
+        """Joins the shards of all ranks."""
         return part
 
     def real(self, part: Tensor) -> Tensor:
-        """Without any padding."""
+        """Returns this rank's shard without its padding."""
         return part
 
     def each_branch(self, function: Callable[..., Tensor], *whole: Tensor) -> Tensor:
@@ -40,12 +45,14 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Runtime:
+    """Holds the kernels, the parallelism and the job's options for one forward pass."""
+
     kernels: Kernels = TORCH
     tokens: Tokens = field(default_factory=Tokens)
-    # (layer, tokens, each group's choices, runtime) → the layer's output, when its experts are on several ranks.
+    # With expert parallelism, this maps (layer, tokens, each group's choices, runtime) to the layer's output.
     expert_parallel: Callable[..., Tensor] | None = None
     sparse_attention: Attention | None = None
     expert_budget: float = 1.0
     routing_stats: RoutingStats | None = None
-    # Gets each group's "transformer/layer/group" and logits [B, T, E], and gives the logits to route by.
+    # This maps a "transformer/layer/group" and its logits [B, T, E] to the logits to route by.
     adjust_logits: Callable[[str, Tensor], Tensor] = lambda _key, logits: logits

@@ -1,4 +1,4 @@
-"""Attention to only the blocks of keys that matter most, chosen anew from each call's queries and keys."""
+"""Attends only to the blocks of keys that matter most, which each call chooses from its own queries and keys."""
 
 import math
 
@@ -10,20 +10,23 @@ from splitreel_kernels.limits import ATTENTION_BLOCK
 
 
 def morton_order(positions: Tensor) -> Tensor:
-    """Of [T, 3] frames, rows and columns: along a Z-curve, where a run of tokens is a compact piece of video."""
+    """Orders positions [T, 3] along a Z-curve, on which consecutive tokens form a compact piece of the video."""
     bits = torch.arange(16)[:, None]
     codes = (positions.long()[:, None] >> bits & 1) << (3 * bits + torch.tensor([2, 1, 0]))
     return codes.sum((1, 2)).argsort()
 
 
 class SparseAttention:
-    """Tokens past the video's are text. Every query sees them, and their own blocks choose like any other."""
+    """Block-sparse attention over video tokens, which may be followed by text tokens.
+
+    Every query sees the text. A block of text queries chooses its keys as any other block does.
+    """
 
     def __init__(self, positions: Tensor, density: float, kernels: Kernels, device: torch.device) -> None:
         self._video, self._density, self._kernels = morton_order(positions).to(device), density, kernels
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [B, tokens, heads, head width]."""
+        """Each tensor is [B, tokens, heads, head width]."""
         (branches, tokens, heads, _), video = query.shape, len(self._video)
         order = torch.cat([self._video, torch.arange(video, tokens, device=query.device)])
         padded = torch.cat([order, order[-1:].expand(-tokens % ATTENTION_BLOCK)])
@@ -36,11 +39,11 @@ class SparseAttention:
         return attended.unflatten(0, (branches, heads)).transpose(1, 2).index_select(1, places)
 
     def choose(self, query: Tensor, key: Tensor, tokens: int) -> Tensor:
-        """[H, blocks, kept]: for each block, itself, the text, and those whose mean key best suits its mean query."""
+        """Returns [H, blocks, kept]. A block keeps itself, the text, and the best matches by mean query and key."""
         means = [tensor.unflatten(1, (-1, ATTENTION_BLOCK)).mean(2, dtype=torch.float32) for tensor in (query, key)]
-        merit, count = means[0] @ means[1].mT, means[0].shape[1]
+        scores, count = means[0] @ means[1].mT, means[0].shape[1]
         text = count - len(self._video) // ATTENTION_BLOCK if tokens > len(self._video) else 0
-        merit.diagonal(dim1=1, dim2=2).fill_(math.inf)
-        merit[..., count - text :] = math.inf
+        scores.diagonal(dim1=1, dim2=2).fill_(math.inf)
+        scores[..., count - text :] = math.inf
         kept = min(count, math.ceil(self._density * (count - text)) + text)
-        return merit.topk(kept, sorted=False).indices.sort().values
+        return scores.topk(kept, sorted=False).indices.sort().values

@@ -1,6 +1,7 @@
-"""The parts of a checkpoint's configuration that Splitreel reads, and what every family's must answer.
+"""Defines the base classes of a family's configurations, which also give the planner its sizes.
 
-Nothing here needs torch. Defaults are those of the libraries that write the files.
+Nothing here needs torch. Defaults are those of the libraries that write the files. A name that ends in `numbers` counts
+tensor elements, not bytes.
 """
 
 import math
@@ -16,22 +17,22 @@ Depth = Annotated[int, Field(gt=0, le=1024)]
 Even = Annotated[int, Field(gt=0, multiple_of=2)]
 
 
-class Part(NamedTuple):
-    """Weights of one block that are used together."""
+class BlockPart(NamedTuple):
+    """Describes weights of one block that are used together, and so are offloaded together."""
 
-    module: str  # whose call they must be ready for
-    holders: tuple[str, ...]
-    kind: str
-    matrices: tuple[tuple[int, int], ...]  # outputs and inputs
-    other_numbers: int
+    module: str  # the module before whose call they must be on the device
+    holders: tuple[str, ...]  # the modules that hold them
+    kind: str  # Parts with the same shapes have the same kind, which `splitreel plan` shows.
+    matrices: tuple[tuple[int, int], ...]  # each matrix's outputs and inputs
+    other_numbers: int  # biases and norms in the model's dtype
     float32_numbers: int = 0
-    every_step: bool = True
+    every_step: bool = True  # Otherwise they are used once a job.
 
 
 class TransformerConfig(ComponentConfig):
-    """Sizes are counts of numbers."""
+    """A transformer's config.json, and the sizes that follow from it."""
 
-    GATED: ClassVar[bool]  # a dense FFN is SwiGLU with no biases, or GELU with them
+    GATED: ClassVar[bool]  # If true, a dense FFN is SwiGLU with no biases. If false, it is GELU with biases.
     patch_size: tuple[PositiveInt, PositiveInt, PositiveInt] = (1, 2, 2)
     in_channels: PositiveInt = 16
     out_channels: PositiveInt | None = 16
@@ -42,7 +43,7 @@ class TransformerConfig(ComponentConfig):
     text_dim: PositiveInt
     rope_max_seq_len: PositiveInt = 1024
 
-    if TYPE_CHECKING:  # a field in one family, and derived in another
+    if TYPE_CHECKING:  # Each of these is a field in one family and a property in another.
 
         @property
         def width(self) -> int: ...
@@ -66,31 +67,31 @@ class TransformerConfig(ComponentConfig):
         return math.prod(latent_shape[2:]) // math.prod(self.patch_size)
 
     @abstractmethod
-    def attention_parts(self) -> list[Part]:
-        """All of a block that is not its FFN, in the order of use."""
+    def attention_parts(self) -> list[BlockPart]:
+        """Returns the parts of a block other than its FFN, in their order of use."""
 
     @abstractmethod
     def fixed_numbers(self) -> tuple[int, int]:
-        """What never leaves the device, routers aside: in the model's dtype, and in float32."""
+        """Counts the weights that never leave the device, except routers: in the model's dtype, and in float32."""
 
     @abstractmethod
     def branch_tokens(self, latent_shape: tuple[int, ...], text_tokens: int) -> int:
-        """That go through the blocks."""
+        """Counts the tokens of one guidance branch that go through the blocks."""
 
     @abstractmethod
     def context_numbers(self, text_tokens: int) -> int:
-        """That `prepare` keeps for a branch."""
+        """Counts the elements that `Transformer.prepare` keeps for one guidance branch."""
 
 
 class TextEncoderConfig(ComponentConfig):
-    """Sizes are counts of numbers."""
+    """A text encoder's config.json, its sizes, and how a prompt is prepared for it."""
 
     CLASS_KEY = "model_type"
-    TOKENIZER: ClassVar[str]  # its folder
+    TOKENIZER: ClassVar[str]  # the tokenizer's folder
     MAX_TOKENS: ClassVar[int]
     BLOCKS: ClassVar[str]  # the path of the list of blocks
     VOCABULARY: ClassVar[str]  # the key of the embedding table
-    PREFIX: ClassVar[str] = ""  # around a prompt; the prefix's tokens are cut from the encoding
+    PREFIX: ClassVar[str] = ""  # A prompt is put between these two. The prefix's tokens are cut from the encoding.
     SUFFIX: ClassVar[str] = ""
     JSON_EXAMPLE: ClassVar[str | None] = None  # given if a prompt must be a JSON object
 
@@ -107,15 +108,16 @@ class TextEncoderConfig(ComponentConfig):
 
     @abstractmethod
     def planned_tokens(self, prompts: list[str]) -> int:
-        """No fewer than any of these has, without a tokenizer, and the same for most prompts."""
+        """Returns an upper bound on these prompts' token counts. It needs no tokenizer, and rarely varies."""
 
     @abstractmethod
     def block_numbers(self) -> int: ...
 
     @abstractmethod
     def activation_bytes(self, tokens: int, size: int) -> int:
-        """For `size` bytes a number."""
+        """Estimates the peak memory of encoding. `size` is the bytes of one number."""
 
 
 def ffn_numbers(inputs: int, width: int, outputs: int) -> int:
+    """Counts the weights and biases of two linear layers."""
     return width * (inputs + 1) + outputs * (width + 1)

@@ -1,4 +1,4 @@
-"""What the engine must know about a family of models. Everything that differs between families is reached from here.
+"""Defines what the engine must know about a family of models. Whatever differs between families is reached from here.
 
 A family imports torch only when it builds a network, so the API process and the planner can use it.
 """
@@ -26,7 +26,7 @@ DMD_SETTINGS = read_json(SHIPPED_CARDS / "lingbot-dmd.json", CardFile).defaults
 
 
 class ModelFacts(NamedTuple):
-    """What a family tells its published models apart by."""
+    """Holds the facts by which a family tells its published models apart."""
 
     pipeline_class: str
     transformers: list[Any]  # their configurations
@@ -35,14 +35,14 @@ class ModelFacts(NamedTuple):
 
 
 class Upcycling(NamedTuple):
-    """How a dense transformer's feed-forward layers are found, and what the sparse result is called."""
+    """Says where a dense transformer's feed-forward weights are, and names the class of the sparse result."""
 
     sparse_class: str
     dense_keys: tuple[str, str, str, str]  # under `blocks.N.ffn.`: the weight and bias of up, and then of down
 
 
 class Family(ABC):
-    """The configuration classes also give the sizes that the planner needs, and the scheduler's gives the sigmas."""
+    """Builds the networks of one architecture, and gives its default settings. `registry.py` lists the families."""
 
     pipeline_classes: tuple[str, ...]  # a checkpoint is recognised by the `_class_name` in its model_index.json
     transformer_config: type[TransformerConfig]
@@ -69,22 +69,22 @@ class Family(ABC):
 
     @abstractmethod
     def published_settings(self, model: ModelFacts) -> tuple[str, VideoSettings]:
-        """The model's name, and the settings that its makers publish."""
+        """Returns the model's name, and the settings that its makers publish."""
 
     @abstractmethod
     def distilled_settings(self, model: ModelFacts) -> VideoSettings | None:
-        """The settings that replace those, if this is a few-step model."""
+        """Returns the settings that replace the published ones, if this is a few-step model."""
 
     def ambiguity(self, model: ModelFacts) -> str | None:
-        """A warning that completes "MODEL ...", if the model could be one of two with different settings."""
+        """Returns a warning that completes "MODEL ...", if the model could be one of two with different settings."""
         return None
 
     def defaults(self, model: ModelFacts) -> tuple[str, VideoSettings]:
-        """Where the model's default settings come from, and the settings."""
+        """Returns the source of the model's default settings, and those settings."""
         (name, published), scheduler = self.published_settings(model), model.scheduler
         saved = VideoSettings(sampler=scheduler.sampler, flow_shift=scheduler.saved_shift)
         settings = COMMON_SETTINGS.overlaid(saved).overlaid(published)
-        if scheduler.sampler == "scheduler":  # the makers' shift is for UniPC, and another class was somebody's choice
+        if scheduler.sampler == "scheduler":  # The published shift is for UniPC, so another scheduler keeps its own.
             name, settings = f"{name} with its {scheduler.class_name}", settings.overlaid(saved)
         if distilled := DMD_SETTINGS if scheduler.distilled else self.distilled_settings(model):
             name, settings = f"{name}, distilled", settings.overlaid(distilled)

@@ -1,4 +1,4 @@
-"""The text that each guidance branch encodes, and refusing a prompt that the model could not use."""
+"""Prepares the text that each guidance branch encodes, and refuses a prompt that the model could not use."""
 
 import json
 import re
@@ -17,13 +17,13 @@ MAX_PUNCTUATION = 2
 
 
 def is_plain_text(prompt: str) -> bool:
-    """False for JSON, and for what was meant to be."""
+    """Returns false for JSON, and for text that starts like a JSON object."""
     return not prompt.lstrip("\ufeff \t\r\n").startswith("{")
 
 
 def branch_prompts(request: ResolvedRequest, encoder: TextEncoderConfig) -> dict[str, str]:
-    """For each guidance branch that the request runs, by the name of its field."""
-    names = ["prompt", "negative_prompt"][: 1 + (request.guidance_scale > 1)]
+    """Returns the text of each guidance branch that the request runs, by the name of its field."""
+    names = ["prompt", "negative_prompt"] if request.guidance_scale > 1 else ["prompt"]
     return {name: encoder.PREFIX + _clean(request, name, encoder) + encoder.SUFFIX for name in names}
 
 

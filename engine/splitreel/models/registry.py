@@ -13,7 +13,7 @@ FAMILIES: tuple[Family, ...] = (Wan(), LingBot())
 
 
 class PipelineConfig(ComponentConfig):
-    """A checkpoint's model_index.json."""
+    """A checkpoint's model_index.json, whose class name decides the family."""
 
     CLASSES = tuple(name for family in FAMILIES for name in family.pipeline_classes)
     class_name: str = Field(default=CLASSES[0], alias="_class_name")

@@ -8,10 +8,12 @@ from splitreel.models.tokenizer import PromptTokenizer
 
 
 class TextEncoder:
+    """Tokenises and encodes prompts with any family's encoder, and caches the last negative prompt."""
+
     def __init__(self, model: nn.Module, tokenizer: PromptTokenizer, embed: Callable[[list[int]], Tensor]) -> None:
         """`embed` looks tokens up, so that the vocabulary need not be on the device."""
         self.model, self._tokenizer, self._embed = model, tokenizer, embed
-        self._negative: dict[str, Tensor] = {}  # the last one, since most requests keep the default
+        self._negative: dict[str, Tensor] = {}  # Most requests keep the default negative prompt.
 
     def encode_branches(self, texts: list[str], heartbeat: Callable[[], None] = lambda: None) -> list[Tensor]:
         """Encodes a prompt, and a negative prompt if there is one, in one pass. Each result is [tokens, width]."""

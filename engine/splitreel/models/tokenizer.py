@@ -12,6 +12,8 @@ from splitreel.models.config import TextEncoderConfig
 
 
 class PromptTokenizer:
+    """Counts a prompt's tokens, and gives their ids up to the text encoder's limit."""
+
     def __init__(self, path: Path, config: TextEncoderConfig) -> None:
         self.path = path
         try:

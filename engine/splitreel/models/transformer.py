@@ -1,4 +1,4 @@
-"""What a family's transformer provides, and the one loop over its blocks."""
+"""Defines what a family's transformer provides, and the loop over its blocks that all families share."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -12,38 +12,41 @@ from splitreel.layers.runtime import Runtime
 from splitreel.models.config import TransformerConfig
 
 
-class Time(NamedTuple):
-    """One row for all branches, or one for each. TI2V's per-token timestep has a single value, so it is the same."""
+class TimeEmbedding(NamedTuple):
+    """The embedded timestep, with one row for all branches or one for each.
+
+    TI2V has a timestep for each token, but for text-to-video they are all equal, so it needs no other form.
+    """
 
     embedding: Tensor  # [1 or B, D]
     modulation: Tensor  # [1 or B, 6, D]
 
 
 class Transformer(nn.Module, ABC):
-    """Four parts: `prepare` once a job, then `embed`, each of `blocks` and `head` at every step.
+    """A diffusion transformer in four parts: `prepare` runs once a job, and `embed`, `blocks` and `head` each step.
 
-    A block is called with the tokens, its context, the time and the runtime.
+    A block is called with the tokens, its context, the time embedding and the runtime.
     """
 
-    FLOAT32: ClassVar[tuple[str, ...]]  # parts of keys, of weights that stay so whatever the model's dtype
+    FLOAT32: ClassVar[tuple[str, ...]]  # A weight whose key has one of these parts is always float32.
     config: TransformerConfig
     blocks: nn.ModuleList
 
     @abstractmethod
     def lengths(self, texts: list[Tensor], shape: torch.Size) -> tuple[int, ...]:
-        """Of what lies end to end on the token axis, for these branches' texts [tokens, text width]."""
+        """Returns the lengths of the sequences on the token axis, for the branches' texts [tokens, text width]."""
 
     @abstractmethod
     def prepare(self, texts: list[Tensor], shape: torch.Size, run: Runtime) -> list[Any]:
-        """Each block's context: what it needs that is the same at every step, for latents of this shape."""
+        """Returns each block's context, which is what it needs that is the same at every step."""
 
     @abstractmethod
-    def embed(self, latents: Tensor, timestep: Tensor, context: Any, run: Runtime) -> tuple[Tensor, Time]:
-        """Latents [1 or B, C, frames, height, width] → this rank's tokens."""
+    def embed(self, latents: Tensor, timestep: Tensor, context: Any, run: Runtime) -> tuple[Tensor, TimeEmbedding]:
+        """Maps latents [1 or B, C, frames, height, width] to this rank's tokens, and embeds the timestep."""
 
     @abstractmethod
-    def head(self, x: Tensor, time: Time, context: Any, shape: torch.Size, run: Runtime) -> Tensor:
-        """Tokens → each branch's whole velocity, in float32."""
+    def head(self, x: Tensor, time: TimeEmbedding, context: Any, shape: torch.Size, run: Runtime) -> Tensor:
+        """Maps this rank's tokens to each branch's whole velocity, in float32."""
 
 
 def predict(
@@ -56,7 +59,7 @@ def predict(
 ) -> Tensor:
     """Returns each guidance branch's velocity, on the batch axis."""
     x, time = model.embed(latents, timestep, contexts[0], run)
-    first = dataclasses.replace(run, sparse_attention=None)  # the first layer's attention is too wide to thin out
+    first = dataclasses.replace(run, sparse_attention=None)  # The first layer attends too widely to be sparse.
     for layer, (block, context) in enumerate(zip(model.blocks, contexts, strict=True)):
         x = block(x, context, time, run if layer else first)
         heartbeat()

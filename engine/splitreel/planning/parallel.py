@@ -13,7 +13,7 @@ from splitreel.options import EngineOptions
 
 @dataclass(frozen=True)
 class ParallelMode:
-    """Which kinds of parallelism are on. Ranks that work on the same guidance branches always share their tokens."""
+    """Says which kinds of parallelism are on. Ranks with the same guidance branches always shard the tokens."""
 
     ranks: int = 1
     cfg_parallel: bool = False  # each guidance branch has half of the ranks
@@ -21,10 +21,11 @@ class ParallelMode:
 
     @classmethod
     def choose(cls, options: EngineOptions, checkpoint: Checkpoint) -> Self:
-        """`auto` takes the mode that exchanges the fewest bytes among those that share the work evenly.
+        """Resolves `--parallel`. `auto` takes the evenly balanced mode that exchanges the fewest bytes.
 
-        That is never `experts`, which adds its own exchange to that of `sequence`. It saves only streaming, which a
-        video's computation hides. The budget has no say, because the choice changes rounding.
+        That is never `experts`, which adds its own exchange to that of `sequence`. It saves only the streaming of
+        weights, which a video's computation hides. The memory budget plays no part, because the choice changes
+        rounding.
         """
         ranks, mode = len(options.devices), options.parallel
         if mode == "experts" and not checkpoint.card.abilities.routed_experts:
@@ -34,16 +35,16 @@ class ParallelMode:
         return cls(ranks, mode == "guidance", mode == "experts") if ranks > 1 else cls()
 
     def branch_ranks(self, rank: int) -> range:
-        """The ranks that work on the same guidance branches. Of an odd number, the leader's half is the smaller."""
+        """Returns the ranks with the same guidance branches. If the count is odd, rank 0's group is the smaller."""
         middle = self.ranks // 2 if self.cfg_parallel else 0
         return range(middle) if rank < middle else range(middle, self.ranks)
 
     def sequence_ranks(self, rank: int, guided: bool) -> range:
-        """The ranks that share out the tokens. A request with no guidance has one branch, which all ranks share."""
+        """Returns the sequence-parallel ranks. A request with no guidance shards its one branch over all ranks."""
         return self.branch_ranks(rank) if guided else range(self.ranks)
 
     def local_experts(self, moe: MoEConfig, rank: int) -> dict[str, range]:
-        """The experts that the rank holds, by group."""
+        """Returns the experts that the rank holds, by group."""
         ranks = self.branch_ranks(rank) if self.expert_parallel else range(rank, rank + 1)
         return partition_experts(moe, len(ranks))[ranks.index(rank)]
 
@@ -56,7 +57,7 @@ class ParallelMode:
 
 @cache
 def partition_experts(moe: MoEConfig, ranks: int) -> list[dict[str, range]]:
-    """Lines the experts up, and cuts the line into runs of equal work. Equal groups get ranks of their own."""
+    """Divides all groups' experts, in order, into ranges of equal work. Equal groups get ranks of their own."""
     costs = [group.top_k * group.width * (group.inputs + group.outputs) for group in moe.groups]
     by_rank: list[dict[str, range]] = [{} for _ in range(ranks)]
     for group, cost, before in zip(moe.groups, costs, itertools.accumulate([0, *costs]), strict=False):

@@ -1,4 +1,4 @@
-"""What lives where: a function of a model's configuration, a budget and a request. It needs no torch."""
+"""Decides which weights stay on the device and which are streamed, for a model, a memory budget and a request."""
 
 import bisect
 import math
@@ -16,16 +16,18 @@ from splitreel.planning.parallel import ParallelMode
 from splitreel.request import ResolvedRequest
 from splitreel.units import in_units, rounded_up
 
-USABLE = 0.9  # of a budget; the rest is for the allocator's gaps and the libraries' workspaces
-DEPTHS = (2, 1)
-SHARES = 1024  # steps in which a resident share is tried
+USABLE = 0.9  # The rest of a budget is for the allocator's gaps and the libraries' workspaces.
+DEPTHS = (2, 1)  # the prefetch depths to try, best first
+SHARES = 1024  # The resident fraction of the weights is a multiple of 1 / SHARES.
 MIN_STRIP_ROWS = 8  # latent rows
 LARGE_ENCODER_BYTES = 2**30
 
 
 class Layout(NamedTuple):
-    resident: dict[Unit, int]  # how many of each unit's items stay on the device: its first ones
-    depth: int  # of the slots for streamed units of each kind
+    """Says which weights are resident, and how many buffers the others stream through."""
+
+    resident: dict[Unit, int]  # This many of each unit's first items stay on the device.
+    depth: int  # Each kind of unit that streams has this many buffers.
 
     def streamed(self, unit: Unit) -> int:
         return unit.items - self.resident[unit]
@@ -51,6 +53,8 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Says how one rank uses its memory for one request."""
+
     layout: Layout
     strip_rows: int | None  # the VAE decodes strips of this many latent rows, or whole frames
     fixed_bytes: int
@@ -63,6 +67,8 @@ class MemoryPlan:
 
 
 class Planner:
+    """Makes one rank's `MemoryPlan` for each request, and refuses a request that the budget cannot hold."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -72,20 +78,21 @@ class Planner:
         parallel: ParallelMode | None = None,
         rank: int = 0,
     ) -> None:
-        """For one rank. With no budget, everything is resident. Only the first rank encodes text."""
+        """With no budget, everything is resident. Only rank 0 encodes text."""
         self.checkpoint, self.budget, self.parallel, self.rank = checkpoint, budget, parallel or ParallelMode(), rank
-        self.numbers = Precision(device.startswith("cuda"), 4 if dtype == "float32" else 2)
-        size, text, configs = self.numbers.size, checkpoint.text_encoder, checkpoint.transformers
+        self.precision = Precision(device.startswith("cuda"), 4 if dtype == "float32" else 2)
+        size, text, configs = self.precision.size, checkpoint.text_encoder, checkpoint.transformers
         self.local_experts = {
             name: self.parallel.local_experts(config.moe, rank) for name, config in configs.items() if config.moe
         }
         self.units = [] if rank else inventory.text_units(text, size)
         self.fixed_bytes = checkpoint.vae.weight_bytes(size) + (0 if rank else text.width * size)
         for name, config in configs.items():
-            self.units += inventory.transformer_units(name, config, size, self.local_experts.get(name), checkpoint.fp8)
+            local_experts = self.local_experts.get(name, {})
+            self.units += inventory.transformer_units(name, config, size, local_experts, checkpoint.fp8)
             self.fixed_bytes += inventory.transformer_fixed_bytes(config, size)
         # A CPU reads a large text encoder from its file for each job. Keeping a copy would save little time.
-        self._keeps_encoder = self.numbers.cuda or text.depth * text.block_numbers() * size < LARGE_ENCODER_BYTES
+        self._keeps_encoder = self.precision.cuda or text.depth * text.block_numbers() * size < LARGE_ENCODER_BYTES
         self._kinds = Layout(dict.fromkeys(self.units, 0), 0).by_kind()
 
     @classmethod
@@ -96,16 +103,15 @@ class Planner:
 
     def smallest_budget(self, request: ResolvedRequest) -> int:
         stages = self._activations(request, min(self.checkpoint.latent_shape(request)[3], MIN_STRIP_ROWS))
-        return math.ceil(
-            (self.fixed_bytes + self.layout(0, DEPTHS[-1]).device_bytes + max(stages.values()) + 1) / USABLE
-        )
+        peak = self.fixed_bytes + self.layout(0, DEPTHS[-1]).device_bytes + max(stages.values())
+        return math.ceil((peak + 1) / USABLE)
 
     def plan(self, request: ResolvedRequest) -> MemoryPlan:
-        """Activations come first, then slots to stream through, and what is left keeps weights resident."""
+        """Gives memory to the activations first, then to the streaming buffers, and the rest to resident weights."""
         room = math.inf if self.budget is None else int(USABLE * self.budget) - self.fixed_bytes
         least = self.layout(0, DEPTHS[-1]).device_bytes
         height = self.checkpoint.latent_shape(request)[3]
-        for rows in range(height, min(height, MIN_STRIP_ROWS) - 1, -1):  # strips change pixels, so as tall as can be
+        for rows in range(height, min(height, MIN_STRIP_ROWS) - 1, -1):  # Strips change pixels, so try tall first.
             stages = self._activations(request, rows)
             if least + max(stages.values()) <= room:
                 break
@@ -126,7 +132,10 @@ class Planner:
         )
 
     def layout(self, level: int, depth: int) -> Layout:
-        """Up to SHARES, `level` is the resident share of what every step uses. Past it, of what a job uses once."""
+        """Returns the layout for a `level` from 0, where all weights stream, to 2 · SHARES, where all are resident.
+
+        The weights that every step uses become resident first, up to SHARES. Those that a job uses once follow.
+        """
         resident = {}
         for units in self._kinds.values():
             share = min(level, SHARES) if units[0].every_step else max(level - SHARES, 0)
@@ -134,41 +143,44 @@ class Planner:
                 share = 0
             count, kept = len(units), share * len(units) // SHARES
             for index, unit in enumerate(units):
-                if count - (0 if unit.experts else kept) <= depth:  # their slots would take as much
+                if count - (0 if unit.experts else kept) <= depth:  # Their buffers would take as much memory.
                     resident[unit] = unit.items
-                elif unit.experts:  # the same share of each layer, so that transfers spread evenly over a step
+                elif unit.experts:  # Every layer keeps the same fraction, so transfers are even over a step.
                     resident[unit] = share * unit.experts // SHARES
                 else:
                     resident[unit] = (index + 1) * kept // count - index * kept // count
         return Layout(resident, depth)
 
     def _activations(self, request: ResolvedRequest, strip_rows: int) -> dict[str, int]:
-        checkpoint, numbers, parallel, leads = self.checkpoint, self.numbers, self.parallel, self.rank == 0
+        """Returns the peak bytes of activations in each stage."""
+        checkpoint, precision, parallel, is_leader = self.checkpoint, self.precision, self.parallel, self.rank == 0
         shape, guided = checkpoint.latent_shape(request), request.guidance_scale > 1
-        frames = 0 if numbers.cuda or not leads else 3 * request.num_frames * request.height * request.width
+        frames = 0 if precision.cuda or not is_leader else 3 * request.num_frames * request.height * request.width
         text = checkpoint.text_encoder.planned_tokens([request.prompt, request.negative_prompt])
-        share = RankWork(
-            branches=1 + (guided and not parallel.cfg_parallel),
-            team=len(parallel.sequence_ranks(self.rank, guided)),
-            expert_team=len(parallel.branch_ranks(self.rank)) if parallel.expert_parallel else 1,
+        work = RankWork(
+            branches=2 if guided and not parallel.cfg_parallel else 1,
+            sequence_ranks=len(parallel.sequence_ranks(self.rank, guided)),
+            expert_ranks=len(parallel.branch_ranks(self.rank)) if parallel.expert_parallel else 1,
             shortcuts=checkpoint.shortcuts(request),
             fp8=checkpoint.fp8,
         )
+        # With several ranks, each decodes a band of the strip, and the row on either side of it.
         band = math.ceil(strip_rows / parallel.ranks) + 2 if 1 < parallel.ranks <= strip_rows else strip_rows
         return {
-            "text": checkpoint.text_encoder.activation_bytes(text, numbers.size) if leads else 0,
+            "text": checkpoint.text_encoder.activation_bytes(text, precision.size) if is_leader else 0,
             "denoise": max(
-                activations.denoise_bytes(
-                    config, shape, text, share._replace(held=self.local_experts.get(name)), numbers
-                )
+                activations.denoise_bytes(config, shape, text, work, self.local_experts.get(name), precision)
                 for name, config in checkpoint.transformers.items()
             ),
-            "decode": checkpoint.vae.decode_bytes(shape, band, numbers) + frames,
+            "decode": checkpoint.vae.decode_bytes(shape, band, precision) + frames,
         }
 
 
 def plan_ranks(planners: list[Planner], request: ResolvedRequest) -> list[MemoryPlan]:
-    """Each rank's plan. They decode together, so all take the shortest strips, and a refusal is the neediest one's."""
+    """Returns each rank's plan. The ranks decode together, so all of them take the shortest strips.
+
+    The rank that needs the most memory is planned first, so that a refusal names a budget that suits every rank.
+    """
     neediest_first = sorted(planners, key=lambda planner: -planner.smallest_budget(request))
     plans = {planner: planner.plan(request) for planner in neediest_first}
     strips = min(filter(None, (plan.strip_rows for plan in plans.values())), default=None)
@@ -176,10 +188,10 @@ def plan_ranks(planners: list[Planner], request: ResolvedRequest) -> list[Memory
 
 
 def strip_rows(height: int, most: int | None) -> list[range]:
-    """Cuts the latent rows into evenly spread strips. Each shares at least a quarter of `most` rows with the next."""
+    """Cuts the latent rows into evenly spaced strips of `most` rows, which overlap by at least a quarter."""
     if most is None:
         return [range(height)]
     overlap = most // 4
-    count = -(-(height - overlap) // (most - overlap))
+    count = math.ceil((height - overlap) / (most - overlap))
     tops = (index * (height - most) // (count - 1) for index in range(count))
     return [range(top, top + most) for top in tops]

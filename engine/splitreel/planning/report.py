@@ -1,4 +1,4 @@
-"""A plan as an operator reads it."""
+"""Summarises a memory plan for `splitreel plan`."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ USUAL_TEXT_TOKENS = 512
 
 
 class Placement(Frozen):
+    """Says where the weights of one kind are kept."""
+
     kind: str
     resident_bytes: int
     staging_bytes: int
@@ -20,13 +22,15 @@ class Placement(Frozen):
     used: str
 
 
-class Rank(Frozen):
+class RankReport(Frozen):
+    """Gives one rank's peak memory and its local experts."""
+
     peak_bytes: int
     experts: dict[str, tuple[int, int]]  # by "transformer/group", a half-open range
 
 
 class Report(Frozen):
-    """Of the rank that needs the most memory."""
+    """The result of `splitreel plan`. The memory figures are those of the rank that needs the most."""
 
     budget_bytes: int | None
     smallest_budget_bytes: int
@@ -39,34 +43,37 @@ class Report(Frozen):
     compute_seconds_per_step: float
     stall_seconds_per_step: float
     parallel: str
-    ranks: list[Rank]
+    ranks: list[RankReport]
     exchanged_bytes_per_step: dict[str, int]  # by all ranks together
 
 
 class Rates(NamedTuple):
+    """The speeds of the host-to-device link and of the device, from which times are estimated."""
+
     link: float  # bytes a second
     compute: float  # FLOP a second
 
 
 def step_flops(config: TransformerConfig, tokens: int) -> int:
-    """Of one branch's matmuls and self-attention. A weight that a token meets is two operations."""
+    """Counts the FLOPs of one branch's matmuls and self-attention. Each weight takes two for each token."""
     parts = (pair for layer in range(config.num_layers) for pair in block_parts(config, layer) if pair[0].every_step)
     weights = sum((group.top_k if group else 1) * a * b for part, group in parts for a, b in part.matrices)
     return 2 * tokens * (weights + 2 * config.num_layers * tokens * config.width)
 
 
 def report(planners: list[Planner], request: ResolvedRequest, rates: Rates) -> Report:
-    """With two transformers, the figures for a step are those of the one that stalls longer."""
+    """Plans the request. With two transformers, the figures for a step are those of the one that stalls longer."""
     plans = dict(zip(planners, plan_ranks(planners, request), strict=True))
     planner = max(planners, key=lambda planner: plans[planner].peak_bytes)
     plan, checkpoint, parallel = plans[planner], planner.checkpoint, planner.parallel
-    layout, branches, steps, traffic = plan.layout, 1 + (request.guidance_scale > 1), [], []
+    layout, steps, traffic = plan.layout, [], []
+    branches = 2 if request.guidance_scale > 1 else 1
     for name, config in checkpoint.transformers.items():
         units = [unit for unit in planner.units if unit.component == name and unit.every_step]
         streamed = sum(layout.streamed(unit) * unit.item_bytes for unit in units)
         tokens = config.branch_tokens(checkpoint.latent_shape(request), USUAL_TEXT_TOKENS)
         compute = branches * step_flops(config, tokens) / rates.compute / parallel.ranks
-        traffic.append(step_traffic(config, parallel, [tokens] * branches, planner.numbers.size))
+        traffic.append(step_traffic(config, parallel, [tokens] * branches, planner.precision.size))
         steps.append((streamed / rates.link - compute, streamed, compute))
     behind, streamed, compute = max(steps)
 
@@ -93,13 +100,15 @@ def report(planners: list[Planner], request: ResolvedRequest, rates: Rates) -> R
         compute_seconds_per_step=compute,
         stall_seconds_per_step=max(behind, 0),
         parallel=str(parallel),
-        ranks=[Rank(peak_bytes=plans[each].peak_bytes, experts=_experts(each)) for each in planners],
+        ranks=[RankReport(peak_bytes=plans[each].peak_bytes, experts=_local_experts(each)) for each in planners],
         exchanged_bytes_per_step=max(traffic, key=lambda sent: sum(sent.values())),
     )
 
 
-def _experts(planner: Planner) -> dict[str, tuple[int, int]]:
-    held = (
-        (f"{name}/{group}", some) for name, groups in planner.local_experts.items() for group, some in groups.items()
-    )
-    return {key: (some.start, some.stop) for key, some in held if some}
+def _local_experts(planner: Planner) -> dict[str, tuple[int, int]]:
+    return {
+        f"{name}/{group}": (experts.start, experts.stop)
+        for name, groups in planner.local_experts.items()
+        for group, experts in groups.items()
+        if experts
+    }

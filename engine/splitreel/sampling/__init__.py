@@ -1,1 +1,1 @@
-"""From noise to latents."""
+"""Turns noise into latents: the samplers, the presets, the step cache and the resume state."""

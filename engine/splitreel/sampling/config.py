@@ -1,4 +1,4 @@
-"""A checkpoint's scheduler_config.json. It needs no torch."""
+"""Reads a checkpoint's scheduler_config.json. It needs no torch."""
 
 from typing import Any, Literal, Self
 
@@ -33,14 +33,16 @@ UNIPC, FLOW_UNIPC, DMD_STUDENT = "UniPCMultistepScheduler", "FlowUniPCMultistepS
 
 
 class SchedulerConfig(ComponentConfig):
+    """The saved scheduler's class and settings, from which the samplers take their sigmas."""
+
     CLASSES = (*SHIFT_SETTINGS, FLOW_UNIPC, DMD_STUDENT)
     class_name: str = Field(default=UNIPC, alias="_class_name", exclude=True)
     num_train_timesteps: PositiveInt = 1000
     flow_shift: PositiveFloat = 1.0
     shift: PositiveFloat | None = None
-    high_noise_threshold: float = Field(default=0.5, exclude=True)  # this and the next are the dmd sampler's
+    high_noise_threshold: float = Field(default=0.5, exclude=True)  # This and the next are for dmd.
     ddim_eta: Literal[1] = Field(default=1, exclude=True)
-    # Not in the file: the boundary of a model that lacks the transformer for the timesteps below it.
+    # This is not in the file. It is the boundary of a model that lacks the transformer for the timesteps below it.
     lowest_timestep: float | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
@@ -59,7 +61,7 @@ class SchedulerConfig(ComponentConfig):
 
     @property
     def sampler(self) -> Literal["unipc", "scheduler"]:
-        """The sampler that steps as the saved class does, unless the model is distilled."""
+        """Names the sampler that steps as the saved class does, unless the model is distilled."""
         return "scheduler" if self.by_diffusers and self.class_name != UNIPC else "unipc"
 
     def saved_settings(self) -> dict[str, Any]:

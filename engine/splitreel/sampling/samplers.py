@@ -1,4 +1,4 @@
-"""How a velocity moves the latents. A sampler is made for one job, and its history and noise die with it."""
+"""Defines the samplers, which move the latents along a predicted velocity. Each job gets a new sampler."""
 
 import inspect
 import math
@@ -19,12 +19,12 @@ from splitreel.sampling.config import SHIFT_SETTINGS, UNIPC, SchedulerConfig
 FLOW_UNIPC_FIRST_SIGMA = float(np.float32(0.999))
 
 
-def warp(sigmas: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
+def shift_sigmas(sigmas: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
     return shift * sigmas / (1 + (shift - 1) * sigmas)
 
 
 def _diffusers_scheduler(name: str, settings: dict[str, Any], steps: int, **schedule: Any) -> Any:
-    """Ready for its first step, as `WanPipeline` makes it."""
+    """Builds a scheduler that is ready for its first step, as `WanPipeline` does."""
     import diffusers
 
     try:
@@ -37,8 +37,10 @@ def _diffusers_scheduler(name: str, settings: dict[str, Any], steps: int, **sche
 
 
 class Sampler(ABC):
+    """Holds one job's timesteps and random generator. A subclass plans the timesteps and takes the steps."""
+
     timesteps: Tensor  # on the CPU
-    sigmas: list[float]  # one more than the timesteps: the last is 0
+    sigmas: list[float]  # There is one more sigma than timesteps, and the last is 0.
 
     def __init__(self, config: SchedulerConfig, request: ResolvedRequest, shape: tuple[int, ...]) -> None:
         self._config, self._shape, self._generator = config, shape, torch.Generator().manual_seed(request.seed)
@@ -51,7 +53,7 @@ class Sampler(ABC):
             )
 
     def noise(self) -> Tensor:
-        """The first draw is the starting latents, as diffusers draws them."""
+        """Draws noise on the CPU. The first draw is the starting latents, as in diffusers."""
         return torch.randn(self._shape, generator=self._generator, dtype=torch.float32)
 
     @abstractmethod
@@ -61,63 +63,29 @@ class Sampler(ABC):
     def step(self, index: int, velocity: Tensor, latents: Tensor) -> Tensor: ...
 
     def history(self) -> dict[str, Tensor]:
-        """What the next step needs besides the latents."""
+        """Returns what a resumed job needs besides the latents."""
         return {"generator": self._generator.get_state()}
 
     def restore(self, done: int, history: dict[str, Tensor]) -> None:
         self._generator.set_state(history["generator"].cpu())
 
 
-class UniPC(Sampler):
-    def _plan(self, request: ResolvedRequest) -> None:
-        config, steps, sigmas = self._config, request.num_inference_steps, None
-        flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
-        if config.class_name == UNIPC:
-            settings = config.saved_settings()
-        elif config.by_diffusers:  # the saved settings are another scheduler's
-            settings = flow | {"num_train_timesteps": config.num_train_timesteps}
-        else:
-            settings = config.saved_settings() | flow
-            settings.pop("shift", None)  # the request's takes its place
-            sigmas = np.linspace(FLOW_UNIPC_FIRST_SIGMA, 0, steps + 1)[:-1]
-        self._scheduler = _diffusers_scheduler(
-            UNIPC, settings | {"flow_shift": request.flow_shift}, steps, sigmas=sigmas
-        )
-        self.timesteps, self.sigmas = self._scheduler.timesteps, self._scheduler.sigmas.tolist()
+class DiffusersSampler(Sampler):
+    """Steps with a scheduler of diffusers.
 
-    def step(self, index: int, velocity: Tensor, latents: Tensor) -> Tensor:
-        moved: Tensor = self._scheduler.step(velocity, self.timesteps[index], latents, return_dict=False)[0]
-        return moved
+    Schedulers have no interface for saving their state, so this class reads and sets their attributes. That is one
+    reason why pyproject.toml has an upper bound on diffusers' version.
+    """
 
-    def history(self) -> dict[str, Tensor]:
-        """What the next step needs besides the latents. The scheduler replaces these tensors, and never alters one."""
-        scheduler = self._scheduler
-        outputs = {f"output_{age}": output for age, output in enumerate(scheduler.model_outputs) if output is not None}
-        orders = torch.tensor([scheduler.this_order, scheduler.lower_order_nums])
-        return outputs | {"last_sample": scheduler.last_sample, "orders": orders}
-
-    def restore(self, done: int, history: dict[str, Tensor]) -> None:
-        scheduler = self._scheduler
-        scheduler.set_begin_index(done)
-        scheduler.model_outputs = [history.get(f"output_{age}") for age in range(len(scheduler.model_outputs))]
-        scheduler.last_sample = history["last_sample"]
-        scheduler.this_order, scheduler.lower_order_nums = history["orders"].tolist()
-
-
-class SavedScheduler(Sampler):
-    """Steps with the scheduler that the model was saved with. Heun's and the like take two timesteps for a step."""
+    @abstractmethod
+    def _build_scheduler(self, request: ResolvedRequest) -> Any: ...
 
     def _plan(self, request: ResolvedRequest) -> None:
-        name, settings = self._config.class_name, self._config.saved_settings()
-        if request.flow_shift != self._config.saved_shift:
-            if (setting := SHIFT_SETTINGS[name]) is None:
-                raise RequestError(f"the model's {name} has no shift: leave flow_shift out", "flow_shift")
-            settings[setting] = request.flow_shift
-        self._scheduler = scheduler = _diffusers_scheduler(name, settings, request.num_inference_steps)
+        self._scheduler = scheduler = self._build_scheduler(request)
         self.timesteps, self.sigmas = scheduler.timesteps, scheduler.sigmas.tolist()
         draws_noise = "generator" in inspect.signature(scheduler.step).parameters
         self._step_options = {"generator": self._generator} if draws_noise else {}
-        self._untouched = self._attributes()
+        self._initial = self._attributes()
 
     def step(self, index: int, velocity: Tensor, latents: Tensor) -> Tensor:
         timestep = self.timesteps[index]
@@ -125,7 +93,7 @@ class SavedScheduler(Sampler):
         return moved
 
     def _attributes(self) -> dict[str, Any]:
-        """The scheduler's attributes. An item of a list is named NAME.INDEX."""
+        """Returns the scheduler's attributes. An item of a list is named NAME.INDEX."""
         attributes: dict[str, Any] = {}
         for name, value in vars(self._scheduler).items():
             if isinstance(value, list):
@@ -135,10 +103,10 @@ class SavedScheduler(Sampler):
         return attributes
 
     def history(self) -> dict[str, Tensor]:
-        """Schedulers have no interface for their state, so this is every attribute that the steps have replaced."""
+        """Returns every attribute that the steps have replaced. Schedulers never alter a tensor in place."""
         history = super().history()
         for name, value in self._attributes().items():
-            if name in self._untouched and self._untouched[name] is value:
+            if name in self._initial and self._initial[name] is value:
                 continue
             if isinstance(value, Tensor):
                 history[f"tensor {name}"] = value
@@ -172,11 +140,42 @@ _RESTORERS: dict[str, Callable[[Tensor], object]] = {
 }
 
 
+class UniPC(DiffusersSampler):
+    """Steps with UniPC, whichever scheduler the model was saved with."""
+
+    def _build_scheduler(self, request: ResolvedRequest) -> Any:
+        config, steps, sigmas = self._config, request.num_inference_steps, None
+        flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+        if config.class_name == UNIPC:
+            settings = config.saved_settings()
+        elif config.by_diffusers:  # The saved settings are another scheduler's.
+            settings = flow | {"num_train_timesteps": config.num_train_timesteps}
+        else:
+            settings = config.saved_settings() | flow
+            settings.pop("shift", None)  # The request's shift takes its place.
+            sigmas = np.linspace(FLOW_UNIPC_FIRST_SIGMA, 0, steps + 1)[:-1]
+        return _diffusers_scheduler(UNIPC, settings | {"flow_shift": request.flow_shift}, steps, sigmas=sigmas)
+
+
+class SavedScheduler(DiffusersSampler):
+    """Steps with the scheduler that the model was saved with. Heun's and the like take two timesteps for a step."""
+
+    def _build_scheduler(self, request: ResolvedRequest) -> Any:
+        name, settings = self._config.class_name, self._config.saved_settings()
+        if request.flow_shift != self._config.saved_shift:
+            if (setting := SHIFT_SETTINGS[name]) is None:
+                raise RequestError(f"the model's {name} has no shift: leave flow_shift out", "flow_shift")
+            settings[setting] = request.flow_shift
+        return _diffusers_scheduler(name, settings, request.num_inference_steps)
+
+
 class Euler(Sampler):
+    """Takes Euler steps along the velocity, at evenly spaced and shifted sigmas or at the request's timesteps."""
+
     def _plan(self, request: ResolvedRequest) -> None:
         scale = self._config.num_train_timesteps
         even = np.linspace(1, 0, request.num_inference_steps + 1)[:-1]
-        timesteps = np.array(request.timesteps) if request.timesteps else scale * warp(even, request.flow_shift)
+        timesteps = np.array(request.timesteps) if request.timesteps else scale * shift_sigmas(even, request.flow_shift)
         self.timesteps, self.sigmas = torch.tensor(timesteps, dtype=torch.float32), [*(timesteps / scale).tolist(), 0]
 
     def step(self, index: int, velocity: Tensor, latents: Tensor) -> Tensor:
@@ -192,11 +191,11 @@ class Renoise(Euler):
 
 
 class Dmd(Euler):
-    """Ancestral at high noise, and Euler's below that."""
+    """The sampler of DMD-distilled models. It takes ancestral steps at high noise, and Euler steps below that."""
 
     def _plan(self, request: ResolvedRequest) -> None:
         scale = self._config.num_train_timesteps
-        sigmas = warp(np.linspace(1, 1 / scale, request.num_inference_steps + 1)[:-1], request.flow_shift)
+        sigmas = shift_sigmas(np.linspace(1, 1 / scale, request.num_inference_steps + 1)[:-1], request.flow_shift)
         sigmas[0] -= 1e-6
         self.timesteps, self.sigmas = torch.tensor(scale * sigmas).long(), [*sigmas.astype(np.float32).tolist(), 0]
 
@@ -204,12 +203,12 @@ class Dmd(Euler):
         sigma, following = self.sigmas[index : index + 2]
         if sigma < self._config.high_noise_threshold:
             return super().step(index, velocity, latents)
-        kept = (1 - sigma) * following / (sigma * (1 - following))  # of the noise that the latents already hold
+        kept = (1 - sigma) * following / (sigma * (1 - following))  # the fraction of the present noise that stays
         noise = kept * (latents + (1 - sigma) * velocity) + math.sqrt(1 - kept**2) * self.noise().to(latents.device)
         return (1 - following) * (latents - sigma * velocity) + following * noise
 
 
-def _models_own(config: SchedulerConfig, request: ResolvedRequest, shape: tuple[int, ...]) -> Sampler:
+def _sampler_for_saved_scheduler(config: SchedulerConfig, request: ResolvedRequest, shape: tuple[int, ...]) -> Sampler:
     if config.sampler == "scheduler":
         return SavedScheduler(config, request, shape)
     return (Dmd if config.distilled else UniPC)(config, request, shape)
@@ -220,5 +219,5 @@ SAMPLERS: dict[str, Callable[[SchedulerConfig, ResolvedRequest, tuple[int, ...]]
     "euler": Euler,
     "renoise": Renoise,
     "dmd": Dmd,
-    "scheduler": _models_own,
+    "scheduler": _sampler_for_saved_scheduler,
 }

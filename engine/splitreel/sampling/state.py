@@ -1,4 +1,4 @@
-"""A job between two steps, as bytes that another process can go on from."""
+"""Saves a job between two steps, as bytes from which another process can resume it."""
 
 import hashlib
 import re
@@ -11,14 +11,16 @@ from torch import Tensor
 
 from splitreel.version import __version__
 
-# The history is diffusers' scheduler's, so its meaning may change with either package.
-VERSION = f"splitreel {__version__}, diffusers {diffusers.__version__}, state 3"
+# The history holds a diffusers scheduler's attributes, so its meaning may change with either package.
+VERSION = f"splitreel {__version__}, diffusers {diffusers.__version__}, state 4"
 BLANK_CHECKSUM = "0" * 64
 CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')  # in the header of the safetensors file
 
 
 @dataclass(frozen=True)
 class ResumeState:
+    """Holds everything that a job needs to continue after `done` steps and give the same video."""
+
     done: int  # steps
     latents: Tensor
     history: dict[str, Tensor]
@@ -35,7 +37,7 @@ class ResumeState:
         }
         tensors |= {f"step_cache:{key}": tensor for key, tensor in self.step_cache.items()}
         tensors |= {f"history:{key}": tensor for key, tensor in self.history.items()}
-        tensors |= {f"tally:{key}": tensor for key, tensor in self.routing.items()}
+        tensors |= {f"routing:{key}": tensor for key, tensor in self.routing.items()}
         on_host = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
         data = safetensors.torch.save(on_host, {"sha256": BLANK_CHECKSUM})
         blank = BLANK_CHECKSUM.encode()
@@ -43,7 +45,7 @@ class ResumeState:
 
     @classmethod
     def from_bytes(cls, data: bytes, device: torch.device, label: str = "") -> "ResumeState | None":
-        """None if the bytes are damaged, or were written by another version or with another label."""
+        """Returns None if the bytes are damaged, or were written by another version or with another label."""
         stored = CHECKSUM.search(data)
         if stored is None or stored[1] != _checksum(data, stored.start(1), label):
             return None
@@ -55,7 +57,7 @@ class ResumeState:
         def under(prefix: str) -> dict[str, Tensor]:
             return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
-        parts = under("history:"), under("tally:"), under("step_cache:")
+        parts = under("history:"), under("routing:"), under("step_cache:")
         return cls(int(tensors[VERSION]), tensors["latents"], *parts, tuple(tensors["skipped"].tolist()))
 
 

@@ -127,19 +127,19 @@ def test_the_whole_layer_never_waits_for_the_gpu():
 
 
 @pytest.mark.gpu
-def test_the_tally_counts_choices_and_entropy(device):
-    tally, scores = RoutingStats(), torch.tensor([[[0.2, 0.2, 0.2], [0.0, 0.9, 0.0], [0.5, 0.0, 0.5]]], device=device)
+def test_routing_stats_count_choices_and_entropy(device):
+    stats, scores = RoutingStats(), torch.tensor([[[0.2, 0.2, 0.2], [0.0, 0.9, 0.0], [0.5, 0.0, 0.5]]], device=device)
     for _ in range(2):
-        tally.add("transformer/3/spatial", scores, Choices(torch.tensor([[0], [DROPPED], [2]], device=device), scores))
+        stats.add("transformer/3/spatial", scores, Choices(torch.tensor([[0], [DROPPED], [2]], device=device), scores))
     entropy = pytest.approx((1 + 0 + math.log(2, 3)) / 3)
-    assert tally.read() == [
+    assert stats.read() == [
         {"transformer": "transformer", "layer": 3, "group": "spatial", "tokens": [2, 0, 2], "dropped": 2}
         | {"entropy": entropy}
     ]
 
 
 @pytest.mark.parametrize("name", ["channel-split", "role-split", "top-k"])
-def test_the_twins_gradients_match_finite_differences(name):
+def test_the_reference_kernels_gradients_match_finite_differences(name):
     layer, _ = build(recipe(name, 8, 6, [0]), 8)
     for each in layer.groups.values():  # so that a small step changes no choice
         each.router.bias.data = 2.0 * torch.arange(len(each.slots))

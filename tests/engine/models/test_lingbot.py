@@ -58,10 +58,12 @@ def test_the_video_is_the_references_also_in_the_smallest_budget(engine, device)
 
 
 @pytest.mark.gpu
-def test_the_triton_kernels_give_the_twins_latents(device):
+def test_the_triton_kernels_give_the_reference_kernels_latents(device):
     short = REQUEST.model_copy(update={"num_inference_steps": 1, "num_frames": 1, "width": 16, "negative_prompt": ""})
-    twins, fused = (Engine.load(MODEL, device=device, dtype="float32", kernels=name) for name in ("torch", "triton"))
-    assert error(fused.generate(short).latents, twins.generate(short).latents) < 1e-4
+    reference, triton = (
+        Engine.load(MODEL, device=device, dtype="float32", kernels=name) for name in ("torch", "triton")
+    )
+    assert error(triton.generate(short).latents, reference.generate(short).latents) < 1e-4
 
 
 @pytest.mark.gpu

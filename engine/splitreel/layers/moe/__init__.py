@@ -1,1 +1,1 @@
-"""The one sparse layer: route, dispatch, experts, combine."""
+"""The mixture-of-experts layer that every family uses: its configuration, its routing and its experts."""

@@ -1,4 +1,4 @@
-"""The sparse feed-forward layer. Channel-split, role-split, top-k and LingBot's are configurations of it."""
+"""Defines the sparse feed-forward layer. Channel-split, role-split, top-k and LingBot are configurations of it."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from splitreel_kernels.interface import DROPPED, Choices, FeedForwardWeights, Ke
 
 
 class Projection(nn.Module):
-    """A linear layer's parameters, with any leading axes."""
+    """Holds a linear layer's parameters, which may have a leading axis of experts."""
 
     def __init__(self, *shape: int, bias: bool = True) -> None:
         super().__init__()
@@ -21,14 +21,14 @@ class Projection(nn.Module):
         self.bias: Any = nn.Parameter(torch.empty(shape[:-1])) if bias else None
 
 
-def network_of(up: Any, down: Any, gate: Any = None) -> FeedForwardWeights:
-    """Of linear layers, which have a `scale` once they are FP8."""
+def feed_forward_weights(up: Any, down: Any, gate: Any = None) -> FeedForwardWeights:
+    """Collects the tensors of these linear layers. A layer has a `scale` once it is FP8."""
     scales = (getattr(layer, "scale", None) for layer in (up, down, gate))
     return FeedForwardWeights(up.weight, up.bias, down.weight, down.bias, getattr(gate, "weight", None), *scales)
 
 
 class Experts(nn.Module):
-    """`count` feed-forward networks, or one."""
+    """Holds `count` feed-forward networks. With no `count`, it is a single network that can be called."""
 
     def __init__(self, inputs: int, width: int, outputs: int, *count: int, gated: bool) -> None:
         super().__init__()
@@ -37,23 +37,25 @@ class Experts(nn.Module):
         self.gate = Projection(*count, width, inputs, bias=False) if gated else None
 
     def weights(self) -> FeedForwardWeights:
-        return network_of(self.up, self.down, self.gate)
+        return feed_forward_weights(self.up, self.down, self.gate)
 
     def forward(self, x: Tensor, run: Runtime) -> Tensor:
         return feed_forward(x, self.weights(), run.kernels.quantize_rows)
 
 
 class ExpertGroup(Experts):
+    """A router and its experts, which read one range of channels and write another."""
+
     def __init__(self, config: GroupConfig, gated: bool) -> None:
         super().__init__(config.inputs, config.width, config.outputs, config.experts, gated=gated)
         self.config, self.router = config, Projection(config.experts, config.inputs)
         self.reads, self.writes = slice(*config.reads), slice(*config.writes)
-        # Where each expert lies in `weights()`.
+        # This is each local expert's index in `weights()`. The expert cache changes it as experts move.
         self.slots: Tensor = nn.Buffer(torch.arange(config.experts, dtype=torch.int32), persistent=False)
-        self.local_experts = range(config.experts)  # those that this rank has, which are the ones in `slots`
+        self.local_experts = range(config.experts)  # With expert parallelism, a rank has only some of them.
 
     def add(self, out: Tensor, x: Tensor, choices: Choices, kernels: Kernels) -> None:
-        """Adds what this rank's experts make of x [N, I] to out [N, O]."""
+        """Runs this rank's experts on x [N, I], and adds their weighted outputs to out [N, O]."""
         if len(self.local_experts) < self.config.experts:
             own = choices.experts - self.local_experts.start
             choices = Choices(own.where((own >= 0) & (own < len(self.local_experts)), DROPPED), choices.weights)
@@ -62,6 +64,8 @@ class ExpertGroup(Experts):
 
 
 class MoELayer(nn.Module):
+    """Routes each token in every expert group, and adds the experts' outputs to that of the shared expert."""
+
     def __init__(self, config: MoEConfig, width: int, label: str) -> None:
         """`label` names the layer in routing statistics."""
         super().__init__()
@@ -70,13 +74,13 @@ class MoELayer(nn.Module):
         self.shared = Experts(width, config.shared_width, width, gated=config.GATED) if config.shared_width else None
 
     def keyed(self) -> list[tuple[str, ExpertGroup]]:
-        """The groups, under their names in routing statistics."""
+        """Returns each group with its key in the routing statistics."""
         return [
             (f"{self.label}/{name}", group) for name, group in self.groups.items() if isinstance(group, ExpertGroup)
         ]
 
     def forward(self, x: Tensor, run: Runtime) -> Tensor:
-        """[B, T, D] → [B, T, D]."""
+        """Maps [B, T, D] to [B, T, D]."""
         keys, groups = zip(*self.keyed(), strict=True)
         logits = (routing.router_logits(x[..., group.reads], group.router.weight, self.config) for group in groups)
         scores = [routing.score(each, self.config) for each in map(run.adjust_logits, keys, logits)]

@@ -1,4 +1,4 @@
-"""Which experts each token gets, and their weights. Float32 throughout, with no value read by the host."""
+"""Chooses each token's experts and their weights. It computes in float32, and the host reads no value."""
 
 import math
 from functools import partial
@@ -13,9 +13,9 @@ from splitreel_kernels.interface import DROPPED, Choices
 
 
 def router_logits(x: Tensor, router: Tensor, config: MoEConfig) -> Tensor:
-    """[B, T, I] → [B, T, E]."""
+    """Maps tokens [B, T, I] to logits [B, T, E]."""
     x = x.float()
-    with torch.autocast(x.device.type, enabled=False):  # as it is in training on a GPU
+    with torch.autocast(x.device.type, enabled=False):  # Training on a GPU turns autocast on.
         if config.cosine_scale is None:
             return F.linear(x, router)
         lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-12)
@@ -26,12 +26,14 @@ def score(logits: Tensor, config: MoEConfig) -> Tensor:
     return logits.sigmoid() if config.score == "sigmoid" else logits.softmax(-1)
 
 
-def drop(experts: Tensor, urgency: Tensor, count: int, config: MoEConfig, budget: float) -> Tensor:
-    """Mark the choices [B, T, K] among `count` experts that capacity or the budget leave out. Each branch is judged
-    alone. `urgency` [B, T] is each token's highest score."""
+def drop(experts: Tensor, priority: Tensor, count: int, config: MoEConfig, budget: float) -> Tensor:
+    """Marks as DROPPED the choices [B, T, K] among `count` experts that exceed the capacity or the expert budget.
+
+    Each guidance branch is limited separately. `priority` [B, T] is each token's highest score.
+    """
     branches, tokens, k = experts.shape
-    urgency = urgency if config.batch_priority else torch.zeros_like(urgency)
-    token_order = urgency.argsort(dim=1, descending=True, stable=True)[..., None].expand_as(experts)
+    priority = priority if config.batch_priority else torch.zeros_like(priority)
+    token_order = priority.argsort(dim=1, descending=True, stable=True)[..., None].expand_as(experts)
     queue = experts.gather(1, token_order).mT.flatten(1)  # all first choices, then all second choices, ...
 
     kept = torch.ones_like(queue, dtype=torch.bool)
@@ -46,14 +48,14 @@ def drop(experts: Tensor, urgency: Tensor, count: int, config: MoEConfig, budget
 
 
 def choose(scores: list[Tensor], biases: list[Tensor], config: MoEConfig, run: Runtime) -> list[Choices]:
-    """Each group's choices, [B, T, K]."""
+    """Returns each group's choices, [B, T, K]."""
     budget, tokens = run.expert_budget, run.tokens
 
     def limit(chosen: Tensor, scores: Tensor) -> Tensor:
         if config.capacity_factor is None and budget == 1:
             return chosen
-        judge = partial(drop, count=scores.shape[-1], config=config, budget=budget)
-        return tokens.take(tokens.each_branch(judge, tokens.gather(chosen), tokens.gather(scores.amax(-1))))
+        drop_excess = partial(drop, count=scores.shape[-1], config=config, budget=budget)
+        return tokens.take(tokens.each_branch(drop_excess, tokens.gather(chosen), tokens.gather(scores.amax(-1))))
 
     groups = zip(scores, biases, config.groups, strict=True)
     experts = [run.kernels.top_experts(s + bias, group.top_k, *config.bands) for s, bias, group in groups]

@@ -1,4 +1,4 @@
-"""LingBot-Video's transformer and Qwen3-VL's language half, as their configurations tell them."""
+"""Reads the configurations of LingBot-Video's transformer and of Qwen3-VL's language model."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from splitreel.layers.moe.config import FORMAT, MAX_EXPERTS, GatedMoEConfig, GroupConfig
-from splitreel.models.config import Depth, Even, Part, TextEncoderConfig, TransformerConfig, ffn_numbers
+from splitreel.models.config import BlockPart, Depth, Even, TextEncoderConfig, TransformerConfig, ffn_numbers
 
 PROMPTS = json.loads(Path(__file__).with_name("prompts.json").read_bytes())
 SCENE = {"scene_content_description": "A red kite over a beach", "camera_movement_description": "The camera is still"}
@@ -19,6 +19,8 @@ PLANNED_TOKENS = 8192  # a plan allows for a multiple of this, so that one layou
 
 
 class LingBotConfig(TransformerConfig):
+    """The configuration of LingBot-Video's transformer. `moe` restates its routing in our own terms."""
+
     CLASSES = ("LingBotVideoTransformer3DModel",)
     GATED = True
     width: PositiveInt = Field(default=2048, alias="hidden_size")
@@ -72,12 +74,12 @@ class LingBotConfig(TransformerConfig):
     def _check(self) -> Self:
         if self.num_attention_heads * sum(self.axes_dims) != self.width:
             raise ValueError("axes_dims must add up to the width of a head")
-        _ = self.moe  # which checks itself
+        _ = self.moe  # Building it validates the routing settings.
         return self
 
-    def attention_parts(self) -> list[Part]:
+    def attention_parts(self) -> list[BlockPart]:
         matrices, biases = ((self.width, self.width),) * 4, self.width * (3 * self.qkv_bias + self.out_bias)
-        return [Part("attn", ("attn",), f"attention {self.width}", matrices, biases, 2 * sum(self.axes_dims))]
+        return [BlockPart("attn", ("attn",), f"attention {self.width}", matrices, biases, 2 * sum(self.axes_dims))]
 
     def fixed_numbers(self) -> tuple[int, int]:
         width, patch = self.width, self.patch_numbers
@@ -93,6 +95,8 @@ class LingBotConfig(TransformerConfig):
 
 
 class QwenTextConfig(BaseModel):
+    """The `text_config` entry of Qwen3-VL's configuration."""
+
     model_config = ConfigDict(frozen=True, extra="allow")
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 22016
@@ -104,6 +108,8 @@ class QwenTextConfig(BaseModel):
 
 
 class QwenConfig(TextEncoderConfig):
+    """The configuration of LingBot-Video's text encoder, which is Qwen3-VL."""
+
     CLASSES = ("qwen3_vl",)
     TOKENIZER, MAX_TOKENS, JSON_EXAMPLE = "processor", 37_698, EXAMPLE
     BLOCKS, VOCABULARY = "model.language_model.layers", "model.language_model.embed_tokens.weight"
@@ -122,7 +128,7 @@ class QwenConfig(TextEncoderConfig):
         return prompt.removeprefix("\ufeff")
 
     def planned_tokens(self, prompts: list[str]) -> int:
-        """A token is at least a byte."""
+        """Counts bytes, because every token has at least one."""
         longest = max(len((self.PREFIX + prompt + self.SUFFIX).encode()) for prompt in prompts)
         return min(math.ceil(longest / PLANNED_TOKENS) * PLANNED_TOKENS, self.MAX_TOKENS)
 

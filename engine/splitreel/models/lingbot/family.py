@@ -1,4 +1,4 @@
-"""LingBot-Video as a `Family`. Its distilled model has the base model's configuration, so only a hub id tells it."""
+"""Describes LingBot-Video as a `Family`."""
 
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,8 @@ BASE_ID, DISTILLED_ID = "robbyant/lingbot-video-moe-30b-a3b", "robbyant/lingbot-
 
 
 class LingBot(Family):
+    """LingBot-Video. The distilled model has the base model's configuration, so only its hub id tells them apart."""
+
     pipeline_classes = ("LingBotVideoPipeline",)
     transformer_config, text_encoder_config = LingBotConfig, QwenConfig
     prompt_schema = Caption

@@ -1,4 +1,8 @@
-"""Qwen3-VL without its vision tower and its output head, under the whole model's keys."""
+"""Defines Qwen3-VL without its vision tower and its output head, under the whole model's keys.
+
+transformers takes one batch through all layers, so two unpadded prompts would stream the weights twice. This file calls
+its decoder layers directly instead, and so pyproject.toml has an upper bound on transformers' version.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +15,8 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextDecoderLay
 POSITION_AXES = 3  # time, height and width, which are all the same for text
 
 
-class Layer(Qwen3VLTextDecoderLayer):
-    """Takes several prompts through the layer while its weights are at hand. With no mask, attention is causal."""
+class QwenLayer(Qwen3VLTextDecoderLayer):
+    """Runs a decoder layer on each of several prompts. With no mask, attention is causal."""
 
     def forward(self, xs: list[Tensor], ropes: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
         alone = super().forward
@@ -20,13 +24,15 @@ class Layer(Qwen3VLTextDecoderLayer):
 
 
 class QwenEncoder(nn.Module):
+    """Maps embedded prompts to their last hidden states."""
+
     UNUSED = ("model.visual.", "lm_head.")
 
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
         config = Qwen3VLTextConfig.from_dict(settings, attn_implementation="sdpa")
         self.model = nn.ModuleDict({"language_model": (text := Qwen3VLTextModel(config))})
-        text.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
+        text.layers = nn.ModuleList(QwenLayer(config, index) for index in range(config.num_hidden_layers))
         with torch.device("cpu"):  # its frequencies are computed, not stored
             text.rotary_emb = type(text.rotary_emb)(config)
 

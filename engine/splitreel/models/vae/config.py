@@ -1,4 +1,4 @@
-"""The configuration of Wan's VAE, and the memory that its decoder needs."""
+"""Reads the configuration of Wan's VAE, and estimates the memory that its decoder needs."""
 
 import math
 from typing import Annotated, NamedTuple, Self
@@ -10,7 +10,7 @@ from splitreel.schema import ComponentConfig
 
 
 class VaeLevel(NamedTuple):
-    """One up-block of the decoder."""
+    """Describes one up-block of the decoder."""
 
     inputs: int
     channels: int
@@ -19,6 +19,8 @@ class VaeLevel(NamedTuple):
 
 
 class VaeConfig(ComponentConfig):
+    """The VAE's config.json, and the scales and sizes that follow from it."""
+
     CLASSES = ("AutoencoderKLWan",)
     z_dim: PositiveInt = 16
     base_dim: PositiveInt = 96
@@ -66,8 +68,11 @@ class VaeConfig(ComponentConfig):
             numbers += doubles_time * 2 * channels * (3 * channels + 1)
         return numbers * size + sum(level.outputs * (9 * level.channels + 1) for level in levels) * FLOAT32
 
-    def decode_bytes(self, latent_shape: tuple[int, ...], rows: int, numbers: Precision) -> int:
-        """For strips of `rows` latent rows. Every convolution keeps two past frames, and one at a time is at work."""
+    def decode_bytes(self, latent_shape: tuple[int, ...], rows: int, precision: Precision) -> int:
+        """Estimates the peak memory of decoding strips of `rows` latent rows.
+
+        Every convolution keeps two past frames, and only one convolution has temporaries at a time.
+        """
         _, _, length, _, width = latent_shape
         levels, frames, pixels = self.levels(), 1, rows * width
         past = 2 * pixels * (self.z_dim + 4 * levels[0].channels)
@@ -83,5 +88,5 @@ class VaeConfig(ComponentConfig):
             )
             frames, pixels = doubled, 4 * pixels
         # A CPU's convolution works on copies of its weight: widened, transformed, and in oneDNN's own order.
-        copies = 0 if numbers.cuda else 4 * 27 * max(level.channels for level in levels) ** 2 * FLOAT32
-        return copies + past * numbers.size + peak * numbers.working + 3 * math.prod(latent_shape) * FLOAT32
+        copies = 0 if precision.cuda else 4 * 27 * max(level.channels for level in levels) ** 2 * FLOAT32
+        return copies + past * precision.size + peak * precision.working + 3 * math.prod(latent_shape) * FLOAT32

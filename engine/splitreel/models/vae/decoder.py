@@ -1,4 +1,8 @@
-"""Wan's VAE decoder: diffusers' modules hold the weights, and run here one latent frame at a time, channels last."""
+"""Runs Wan's VAE decoder one latent frame at a time, with channels last.
+
+diffusers' modules hold the weights, but their `forward` keeps a video's state in the module and cannot be split over
+ranks. So this file walks the submodules itself, and pyproject.toml has an upper bound on diffusers' version.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +22,10 @@ NORM_EPS = 1e-24  # the original divides by max(length, 1e-12)
 
 
 class Rows:
-    """A frame's rows, the second axis of each tensor here. These are whole; with several ranks each holds a band."""
+    """Says how a frame's rows, which are axis 1, are divided among ranks.
+
+    This class is for a single rank, which has all rows. With several ranks, `ParallelRows` gives each a band.
+    """
 
     def take(self, whole: Tensor) -> Tensor:
         return whole
@@ -27,21 +34,23 @@ class Rows:
         return part
 
     def extend(self, part: Tensor) -> Tensor:
-        """With the row above and the row below, where another rank has them."""
+        """Adds the halo: the row above and the row below, where another rank has them."""
         return part
 
     def crop(self, extended: Tensor, scale: int = 1) -> Tensor:
-        """Without what came of those rows, once each has become `scale`."""
+        """Removes the halo again, after each of its rows has become `scale` rows."""
         return extended
 
 
 def whole_vae(config: VaeConfig) -> Any:
-    """diffusers' module, which also has the encoder."""
+    """Builds diffusers' module, which also has the encoder."""
     return AutoencoderKLWan.from_config(config.model_dump(mode="json"))
 
 
 class VaeDecoder(nn.Module):
-    FLOAT32 = ("resample",)  # folded before it is rounded
+    """Holds the decoder's weights, and turns latents into frames."""
+
+    FLOAT32 = ("resample",)  # `double_and_convolve` sums these weights before it rounds them.
     CHANNELS_LAST = True
     UNUSED = ("encoder.", "quant_conv.")
 
@@ -53,17 +62,17 @@ class VaeDecoder(nn.Module):
         self.mean, self.std = vae.config.latents_mean, vae.config.latents_std
 
     def forward(self, latents: Tensor, kernels: Kernels, heartbeat: Callable[[], None], rows: Rows) -> Iterator[Tensor]:
-        """Latents [1, C, T, H, W] → for each of the T, its frames [F, height, width, 3], nominally in [-1, 1]."""
+        """Yields the frames [F, height, width, 3] of each latent frame of [1, C, T, H, W], nominally in [-1, 1]."""
         unscaled = rows.take(latents[0].movedim(0, -1)) * latents.new_tensor(self.std) + latents.new_tensor(self.mean)
-        decoding = Decoding(kernels, heartbeat, rows)
+        decoder_pass = DecoderPass(kernels, heartbeat, rows)
         for index, latent in enumerate(unscaled.to(self.post_quant_conv.weight.dtype).contiguous().split(1)):
-            patches = decoding.run(self.decoder, decoding.conv(self.post_quant_conv, latent), first=index == 0)
+            patches = decoder_pass.run(self.decoder, decoder_pass.conv(self.post_quant_conv, latent), first=index == 0)
             pixels = rows.gather(patches).unflatten(-1, (-1, self.patch, self.patch)).permute(0, 1, 5, 2, 4, 3)
             yield pixels.flatten(3, 4).flatten(1, 2)
 
 
-class Decoding:
-    """One video's way through the decoder, with each convolution's past frames. Tensors are [F, H, W, C]."""
+class DecoderPass:
+    """Decodes one video, and keeps each causal convolution's past frames. Tensors are [F, H, W, C]."""
 
     def __init__(self, kernels: Kernels, heartbeat: Callable[[], None], rows: Rows) -> None:
         self.kernels, self.heartbeat, self.rows = kernels, heartbeat, rows
@@ -128,7 +137,7 @@ class Decoding:
 
 
 def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Nearest-neighbour doubling, then a 3×3 convolution, in 4/9 of the multiplications.
+    """Computes nearest-neighbour doubling and then a 3×3 convolution, with 4/9 of the multiplications.
 
     Each 2×2 window of the input decides the four output pixels at its centre, with taps that are sums of the 3×3's.
     """

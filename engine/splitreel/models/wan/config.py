@@ -1,4 +1,4 @@
-"""Wan's transformer and umT5, as their configurations tell them."""
+"""Reads the configurations of Wan's transformer and of umT5."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from splitreel.layers.moe.config import MoEConfig
-from splitreel.models.config import Depth, Even, Part, TextEncoderConfig, TransformerConfig, ffn_numbers
+from splitreel.models.config import BlockPart, Depth, Even, TextEncoderConfig, TransformerConfig, ffn_numbers
 from splitreel.models.wan.cleaning import clean_prompt
 
 PROMPTS = json.loads(Path(__file__).with_name("prompts.json").read_bytes())
@@ -16,6 +16,8 @@ TEXT_TOKENS = 512
 
 
 class WanConfig(TransformerConfig):
+    """The configuration of Wan's transformer. A SplitMoE checkpoint adds the `moe` entry."""
+
     CLASSES = ("WanTransformer3DModel", SPARSE_CLASS)
     GATED = False
     class_name: str = Field(default=CLASSES[0], alias="_class_name")
@@ -40,14 +42,14 @@ class WanConfig(TransformerConfig):
             self.moe.check_fits(self.width, self.num_layers)
         return self
 
-    def attention_parts(self) -> list[Part]:
+    def attention_parts(self) -> list[BlockPart]:
         width = self.width
-        pair = ((width, width),) * 2  # which have two biases and a norm
+        pair = ((width, width),) * 2  # Each pair of matrices comes with two biases and a norm.
         text, cross = ("attn2.to_k", "attn2.to_v", "attn2.norm_k"), ("attn2.to_q", "attn2.to_out", "attn2.norm_q")
         return [
-            Part("attn2.to_k", text, f"text keys {width}", pair, 3 * width, every_step=False),
-            Part("attn1", ("attn1",), f"self-attention {width}", 2 * pair, 6 * width),
-            Part("attn2", cross, f"cross-attention {width}", pair, 3 * width),
+            BlockPart("attn2.to_k", text, f"text keys {width}", pair, 3 * width, every_step=False),
+            BlockPart("attn1", ("attn1",), f"self-attention {width}", 2 * pair, 6 * width),
+            BlockPart("attn2", cross, f"cross-attention {width}", pair, 3 * width),
         ]
 
     def fixed_numbers(self) -> tuple[int, int]:
@@ -64,6 +66,8 @@ class WanConfig(TransformerConfig):
 
 
 class Umt5Config(TextEncoderConfig):
+    """The configuration of Wan's text encoder, which is umT5 or T5."""
+
     CLASSES = ("umt5", "t5")
     TOKENIZER, MAX_TOKENS = "tokenizer", TEXT_TOKENS
     BLOCKS, VOCABULARY = "encoder.block", "shared.weight"
@@ -102,7 +106,7 @@ class Umt5Config(TextEncoderConfig):
         return (matrices + 2) * self.d_model + self.relative_attention_num_buckets * self.num_heads
 
     def activation_bytes(self, tokens: int, size: int) -> int:
-        """For two prompts. Attention is in float32, and a CPU may hold one matrix widened to it."""
+        """Counts two prompts. Attention is in float32, and a CPU may hold a float32 copy of one matrix."""
         logits, hidden = 8 * self.num_heads * tokens, 2 * 4 * self.d_ff * size
         widened = 4 * self.d_ff * self.d_model if size < 4 else 0
         return widened + tokens * (max(logits, hidden) + 2 * self.d_model * (8 + 5 * size) + 2 * 8 * tokens)

@@ -1,4 +1,4 @@
-"""Wan as a `Family`. Its published models are told apart by their sizes, never by their names."""
+"""Describes Wan as a `Family`."""
 
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,8 @@ MAKERS_NAMES = (
 
 
 class Wan(Family):
+    """Wan 2.1 and 2.2, dense or sparse. The published models are told apart by their sizes, never by their names."""
+
     # A text-to-video model may have been saved by one of Wan's other pipelines, and WanPipeline loads it all the same.
     pipeline_classes = ("WanPipeline", "WanDMDPipeline", "WanVideoToVideoPipeline", "WanImageToVideoPipeline")
     transformer_config, text_encoder_config = WanConfig, Umt5Config

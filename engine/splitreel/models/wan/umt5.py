@@ -1,6 +1,7 @@
-"""umT5's encoder, under transformers' keys. It takes several prompts through each block while its weights are at hand.
+"""Defines umT5's encoder, under transformers' keys.
 
-Each prompt is computed alone, so its result does not depend on which others are encoded with it.
+All prompts pass through a block before the next block is loaded, so streamed weights are read once. Each prompt is
+computed separately, so its result does not depend on which others are encoded with it.
 """
 
 import math
@@ -18,7 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "silu": F.
 
 
 def relative_buckets(tokens: int, config: Umt5Config) -> Tensor:
-    """[tokens, tokens]: T5's class for each key's offset from each query. Far offsets share classes by logarithm."""
+    """Returns T5's bucket for each key's offset from each query. The buckets of far offsets are logarithmic."""
     per_side = config.relative_attention_num_buckets // 2
     exact = per_side // 2
     offsets = torch.arange(tokens)[None] - torch.arange(tokens)[:, None]
@@ -32,7 +33,9 @@ def _normed(x: Tensor, norm: nn.RMSNorm) -> Tensor:
     return (F.rms_norm(x, x.shape[-1:], eps=norm.eps) * norm.weight).to(norm.weight.dtype)
 
 
-class Attention(nn.Module):
+class Umt5Attention(nn.Module):
+    """Self-attention with a learnt bias for each bucket of relative positions."""
+
     def __init__(self, config: Umt5Config) -> None:
         super().__init__()
         self.heads, inner = config.num_heads, config.num_heads * config.d_kv
@@ -50,7 +53,9 @@ class Attention(nn.Module):
         return (logits.softmax(-1) @ v).transpose(0, 1).flatten(1).to(query.dtype)
 
 
-class FeedForward(nn.Module):
+class Umt5FeedForward(nn.Module):
+    """T5's feed-forward layer, with or without a gate."""
+
     def __init__(self, config: Umt5Config) -> None:
         super().__init__()
         self.gated, name = config.gated, config.feed_forward_proj
@@ -70,7 +75,7 @@ class FeedForward(nn.Module):
 
 
 class Residual(nn.Module):
-    """Adds what a sublayer makes of the normalised input. The sum stays in float32."""
+    """Applies a sublayer to the normalised input, and adds the result to the input. The sum stays in float32."""
 
     def __init__(self, name: str, sublayer: nn.Module, config: Umt5Config) -> None:
         super().__init__()
@@ -82,32 +87,38 @@ class Residual(nn.Module):
         return list(map(torch.add, xs, updates))
 
 
-class Block(nn.Module):
+class Umt5Block(nn.Module):
+    """Applies self-attention and then the feed-forward layer."""
+
     def __init__(self, config: Umt5Config) -> None:
         super().__init__()
-        sublayers = {"SelfAttention": Attention(config), "DenseReluDense": FeedForward(config)}
+        sublayers = {"SelfAttention": Umt5Attention(config), "DenseReluDense": Umt5FeedForward(config)}
         self.layer = nn.ModuleList(Residual(name, sublayer, config) for name, sublayer in sublayers.items())
 
     def forward(self, xs: list[Tensor], buckets: list[Tensor]) -> list[Tensor]:
         return self.layer[1](self.layer[0](xs, buckets))
 
 
-class Stack(nn.Module):
+class Umt5Stack(nn.Module):
+    """Holds the encoder's modules under the names that the checkpoint uses."""
+
     def __init__(self, config: Umt5Config, vocabulary: nn.Embedding) -> None:
         super().__init__()
         self.embed_tokens = vocabulary
-        self.block = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+        self.block = nn.ModuleList(Umt5Block(config) for _ in range(config.num_layers))
         self.final_layer_norm = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)
 
 
 class Umt5Encoder(nn.Module):
+    """Maps embedded prompts to their hidden states."""
+
     UNUSED = ("decoder.", "lm_head.")
 
     def __init__(self, config: Umt5Config) -> None:
         super().__init__()
         self.config, self.shared = config, nn.Embedding(config.vocab_size, config.d_model)
-        self.encoder = Stack(config, self.shared)
-        if config.model_type == "t5":  # which differs only in that every block uses the first one's position bias
+        self.encoder = Umt5Stack(config, self.shared)
+        if config.model_type == "t5":  # T5 differs only in that every block uses the first one's position bias.
             bias = "block.{}.layer.0.SelfAttention.relative_attention_bias.weight"
             self.STORED_AS = [(bias.format(layer), bias.format(0)) for layer in range(config.num_layers)]
 
