@@ -47,7 +47,7 @@ class SchedulerConfig(ComponentConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.sampler == "scheduler" and (self.model_extra or {}).get("use_dynamic_shifting"):
+        if self.by_diffusers and (self.model_extra or {}).get("use_dynamic_shifting"):
             raise ValueError("use_dynamic_shifting needs a shift that Wan does not define: set it to false")
         return self
 

@@ -122,6 +122,13 @@ def test_the_saved_shift_holds_for_a_published_model_and_model_index_names_the_c
         Checkpoint.open(EngineOptions(model=folder))
 
 
+def test_unipc_with_dynamic_shifting_is_refused_at_load_and_not_by_every_job(checkpoint, tmp_path):
+    settings = FLOW | {"use_dynamic_shifting": True}
+    folder = saved_with(checkpoint("wan2.1"), tmp_path / "model", "UniPCMultistepScheduler", settings)
+    with pytest.raises(CheckpointError, match="use_dynamic_shifting"):
+        Checkpoint.open(EngineOptions(model=folder))
+
+
 @pytest.mark.long
 def test_the_doctor_compares_a_scheduler_that_adds_noise(checkpoint, tmp_path):
     folder = saved_with(checkpoint("wan2.1"), tmp_path / "model", EULER, {"shift": 5.0, "stochastic_sampling": True})
