@@ -146,7 +146,7 @@ class ModelRunner:
         routing_stats = routing_stats or RoutingStats()
         state = plan.resume or ResumeState(0, sampler.noise().to(device), {}, {})
         if plan.resume:
-            sampler.restore(state.done, state.history)
+            sampler.restore(state.history)
             # The ranks' statistics are summed, so only the leader takes the old counts. Each rank needs every key.
             routing_stats.merge({key: row * context.is_leader for key, row in state.routing.items()})
         heartbeat, timesteps = context.deferring_errors(observer.heartbeat), sampler.timesteps.to(device)

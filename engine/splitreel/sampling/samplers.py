@@ -66,7 +66,7 @@ class Sampler(ABC):
         """Returns what a resumed job needs besides the latents."""
         return {"generator": self._generator.get_state()}
 
-    def restore(self, done: int, history: dict[str, Tensor]) -> None:
+    def restore(self, history: dict[str, Tensor]) -> None:
         self._generator.set_state(history["generator"].cpu())
 
 
@@ -118,8 +118,8 @@ class DiffusersSampler(Sampler):
                 history[f"integer {name}"] = torch.tensor(operator.index(value))
         return history
 
-    def restore(self, done: int, history: dict[str, Tensor]) -> None:
-        super().restore(done, history)
+    def restore(self, history: dict[str, Tensor]) -> None:
+        super().restore(history)
         for key, tensor in history.items():
             if key == "generator":
                 continue

@@ -59,7 +59,7 @@ def test_each_scheduler_steps_as_in_diffusers_and_resumes_with_the_same_bits(nam
         sampler = SAMPLERS["scheduler"](config, request, shape)
         states = [resume or ResumeState(0, sampler.noise(), {}, {})]
         if resume:
-            sampler.restore(resume.done, resume.history)
+            sampler.restore(resume.history)
         for step in range(states[0].done, len(sampler.timesteps)):
             latents = states[-1].latents
             latents = sampler.step(step, velocity(latents, sampler.timesteps[step]), latents)
