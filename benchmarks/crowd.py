@@ -60,7 +60,8 @@ def simulate(address, count, saves):
                     saves.value += 1
 
     with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor(count) as threads:
-        listener.bind(address), listener.listen(1024)
+        listener.bind(address)
+        listener.listen(1024)
         for _ in range(count):
             threads.submit(work, listener.accept()[0])
 

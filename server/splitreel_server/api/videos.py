@@ -36,7 +36,7 @@ EVENT = {"type": "object", "properties": {"data": {"type": "string", "contentMed
 
 
 class ListQuery(Frozen):
-    """Holds a list's parameters. An empty one counts as left out, and an unknown one is refused."""
+    """Holds a list's parameters. An empty cursor or filter counts as left out, and an unknown parameter is refused."""
 
     after: str = Field("", pattern=f"^({ID_PATTERN})?$", description="A job's id.")
     limit: int = Field(20, ge=1, le=100)

@@ -38,7 +38,7 @@ from splitreel_server.workers.protocol import StartWorker
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 5  # how long a stopping server waits for the workers to send their state
-EXIT_SECONDS = 9  # after which a stopping server exits, whatever it is doing
+EXIT_SECONDS = 9  # After this long, a stopping server exits whatever it is doing.
 
 
 def serve(settings: ServeSettings) -> None:
@@ -90,9 +90,8 @@ async def _run(
 
     async with asyncio.TaskGroup() as tasks:
         launch = local_worker if cluster is None else cluster.worker
-        supervisors = [
-            Supervisor(jobs, model, start, launch, tasks) for start in _start_messages(settings, model, cluster)
-        ]
+        starts = _start_messages(settings, model, cluster)
+        supervisors = [Supervisor(jobs, model, start, launch, tasks) for start in starts]
         for supervisor in supervisors:
             supervisor.peers = supervisors
         _register_gauges(jobs, supervisors)
@@ -129,7 +128,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise a body lags its headers by 40 ms.
     except OSError as error:
         raise OptionError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     return listener

@@ -45,5 +45,3 @@ async def expire_jobs(jobs: JobQueue) -> None:
                 with errors_logged("expiry", job_id):
                     await jobs.storage.erase([job_id])
             return
-        if len(expired) < EXPIRY_BATCH:
-            return
