@@ -13,7 +13,6 @@ import psutil
 
 from server import PROMPT, QUICK, Server
 from splitreel_server.api.videos import POLL_MS
-from synthetic import DENSE_DEMO
 
 
 def summary(work, seconds):
@@ -92,6 +91,8 @@ def with_stored_jobs(server):
 
 
 def rows():
+    from synthetic import DENSE_DEMO  # This imports torch, which must stay out of the server that crowd.py measures.
+
     with tempfile.TemporaryDirectory() as folder, Server(folder, "--model", DENSE_DEMO) as server:
         yield polls_while_generating(server)
         yield between_jobs(server)
