@@ -82,9 +82,9 @@ def idle_share(folder, request):
     """Of the experts in one layer's one call, how many get no token."""
     idle, add = [], RoutingStats.add
 
-    def counting(tally, key, scores, choices):
+    def counting(routing_stats, key, scores, choices):
         idle.append(1 - len(choices.experts.unique()) / scores.shape[-1])
-        add(tally, key, scores, choices)
+        add(routing_stats, key, scores, choices)
 
     RoutingStats.add = counting
     try:

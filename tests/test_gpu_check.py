@@ -149,7 +149,7 @@ def test_the_kit_has_every_package_that_generating_imports_and_all_that_those_ne
 
     imported = set()
     for path in (*ROOT.glob("engine/**/*.py"), *ROOT.glob("kernels/**/*.py")):
-        for node in [] if "training" in path.parts else ast.parse(path.read_bytes()).body:
+        for node in [] if {"training", "analysis"} & set(path.parts) else ast.parse(path.read_bytes()).body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported.add(getattr(node, "module", node.names[0].name).partition(".")[0])
     distributions = packages_distributions()

@@ -60,6 +60,14 @@ class EngineOptions(Frozen):
     memory_budget: ByteSize | None = Field(
         default=None, gt=0, description="The most memory to use on a device, such as 24GiB. Unset: what is free."
     )
+    vae_strips: bool | None = Field(
+        default=None,
+        description="Decode in strips if whole frames do not fit, which changes pixels. Unset: with --memory-budget.",
+    )
+
+    @property
+    def allows_strips(self) -> bool:
+        return self.memory_budget is not None if self.vae_strips is None else self.vae_strips
 
     def dtype_on(self, device_type: str) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if device_type == "cuda" else "float32"

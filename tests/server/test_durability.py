@@ -71,6 +71,7 @@ def test_a_damaged_state_restarts_its_job_and_a_damaged_row_fails_only_its_own(t
         assert [job["id"] for job in server.http.get("/v1/videos?status=failed").json()["data"]] == [bad_row]
 
 
+@pytest.mark.long
 def test_faults_in_a_worker_cost_only_the_job_that_causes_them(tmp_path):
     with Server(tmp_path, "--hang-timeout", 3, environment=FAULTS) as server:
         hang, oom, crash, behind = (
@@ -113,6 +114,7 @@ def test_nan_fails_its_job_and_leaves_the_worker_running(checkpoint, tmp_path):
         assert server.video(server.create(**QUICK)) and server.metric("splitreel_worker_restarts_total") == 0
 
 
+@pytest.mark.long
 def test_unfinished_jobs_are_not_given_to_another_model_or_dtype(checkpoint, tmp_path):
     with Server(tmp_path) as server:
         done, unfinished = server.create(**QUICK), server.create(**LONG_DENOISE)

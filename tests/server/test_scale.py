@@ -49,6 +49,7 @@ def two_nodes():
         yield json.loads(process.stdout.readline()), process.stdin
 
 
+@pytest.mark.long
 def test_jobs_spread_over_two_nodes_and_outlive_the_loss_of_one(two_nodes, tmp_path):
     environment, cluster = two_nodes
     card = tmp_path / "card.json"  # which no node needs to have

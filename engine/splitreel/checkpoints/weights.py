@@ -183,13 +183,13 @@ class WeightSource:
                 if stored.dtype not in FLOAT_TYPES:
                     found = f"is stored as {stored.dtype}, and quantised checkpoints are not read"
                     raise CheckpointError(f"{self.folder}: the tensor {key} {found}")
-        gates = {key for key in self._entries if ".to_gate_compress." in key}
-        if gates:
-            log.warning("%s was trained with FastVideo's sparse attention, and runs here with dense", self.folder)
-        for key in sorted(self._entries.keys() - known - gates):
-            # Some published text-to-video checkpoints carry norm_added_q, which no version of the model reads.
-            if not key.startswith(unused) and ".norm_added_q." not in key:
-                raise CheckpointError(f"{self.folder}: the tensor {key} has no place in the configured model")
+        strays = {key for key in self._entries.keys() - known if not key.startswith(unused)}
+        for part, warning in getattr(module, "IGNORED", {}).items():
+            if warning and any(part in key for key in strays):
+                log.warning("%s %s", self.folder, warning)
+            strays = {key for key in strays if part not in key}
+        if strays:
+            raise CheckpointError(f"{self.folder}: the tensor {min(strays)} has no place in the configured model")
 
 
 def tied_keys(module: nn.Module) -> list[tuple[nn.Parameter, list[str]]]:

@@ -64,8 +64,9 @@ class ModelRunner:
         sharers = context.mode.ranks if target.device.type == "cpu" else 1  # ranks on a CPU share its memory
         room = min(options.memory_budget or sys.maxsize, target.free_memory() // sharers)
         self.budget = budget or context.smallest(room)
-        self._planners = Planner.for_ranks(checkpoint, str(target.device), target.dtype_name, self.budget, context.mode)
-        self.planner = self._planners[context.rank]
+        planners = Planner.for_ranks(checkpoint, str(target.device), target.dtype_name, self.budget, context.mode)
+        self._plan_memory = partial(plan_ranks, planners, allow_strips=options.allows_strips)
+        self.planner = planners[context.rank]
         layout = self._first_plans(expected)[context.rank].layout
 
         self._interpreter_bytes = private_bytes()
@@ -83,16 +84,16 @@ class ModelRunner:
         card = self._checkpoint.card
         if expected is None:
             with contextlib.suppress(RequestError):
-                return plan_ranks(self._planners, card.resolve(VideoRequest(prompt="any")))
+                return self._plan_memory(card.resolve(VideoRequest(prompt="any")))
             width, height = card.abilities.width_multiple, card.abilities.height_multiple
             expected = card.resolve(VideoRequest(prompt="any", guidance_scale=1))
             expected = expected.model_copy(update={"num_frames": 1, "width": width, "height": height})
-        return plan_ranks(self._planners, card.resolve(expected))
+        return self._plan_memory(card.resolve(expected))
 
     def plan(self, request: ResolvedRequest, resume: ResumeState | None) -> DenoisePlan:
         """Plans a job. One that cannot run is refused here, before any rank has begun it."""
         self._check_files()
-        return DenoisePlan.make(self._checkpoint, request, resume, plan_ranks(self._planners, request))
+        return DenoisePlan.make(self._checkpoint, request, resume, self._plan_memory(request))
 
     @torch.inference_mode()
     def run(self, plan: DenoisePlan, observer: Observer, routing_stats: RoutingStats | None = None) -> RankResult:

@@ -176,7 +176,7 @@ class Planner:
         }
 
 
-def plan_ranks(planners: list[Planner], request: ResolvedRequest) -> list[MemoryPlan]:
+def plan_ranks(planners: list[Planner], request: ResolvedRequest, allow_strips: bool = True) -> list[MemoryPlan]:
     """Returns each rank's plan. The ranks decode together, so all of them take the shortest strips.
 
     The rank that needs the most memory is planned first, so that a refusal names a budget that suits every rank.
@@ -184,6 +184,13 @@ def plan_ranks(planners: list[Planner], request: ResolvedRequest) -> list[Memory
     neediest_first = sorted(planners, key=lambda planner: -planner.smallest_budget(request))
     plans = {planner: planner.plan(request) for planner in neediest_first}
     strips = min(filter(None, (plan.strip_rows for plan in plans.values())), default=None)
+    if strips and not allow_strips:
+        raise RequestError(
+            f"whole frames of {request.width}x{request.height} cannot be decoded in "
+            f"{in_units(planners[0].budget or 0, math.floor)}: ask for a smaller size, or start with --vae-strips, "
+            "which decodes them in strips and changes the pixels slightly",
+            "width",
+        )
     return [replace(plans[planner], strip_rows=strips) for planner in planners]
 
 

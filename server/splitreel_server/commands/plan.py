@@ -20,6 +20,7 @@ def show_plan(options: EngineOptions, request: VideoRequest, link_speed: float, 
     planners = Planner.for_ranks(
         checkpoint, device, dtype, options.memory_budget, ParallelMode.choose(options, checkpoint)
     )
+    plan_ranks(planners, resolved, options.allows_strips)  # This refuses what the engine would.
     plan = report(planners, resolved, Rates(link_speed * 1e9, tflops * 1e12))
     if as_json:
         print(plan.model_dump_json(indent=2))

@@ -48,7 +48,7 @@ class ServedModel:
         """Fills in the defaults and checks the request. Any worker may get it, so it must fit the smallest budget."""
         resolved = self._checkpoint.resolve(request)
         if planners := list(self._planners.values()):
-            plan_ranks(min(planners, key=lambda ranks: ranks[0].budget or 0), resolved)
+            plan_ranks(min(planners, key=lambda ranks: ranks[0].budget or 0), resolved, self.options.allows_strips)
         return resolved
 
 

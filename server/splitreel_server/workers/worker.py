@@ -155,7 +155,8 @@ def _load(start: protocol.StartWorker, on_rank_lost: Callable[[RankLost], None])
     target = Target.choose(options)
     if target.device.type == "cpu" and start.workers_on_host > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // start.workers_on_host))
-        options = options.model_copy(update={"memory_budget": options.memory_budget or start.host_memory_share})
+        budget = options.memory_budget or start.host_memory_share
+        options = options.model_copy(update={"memory_budget": budget, "vae_strips": options.allows_strips})
     target.cap_memory(options.memory_budget)
     return Engine(options, VideoRequest(prompt="the default request"), on_rank_lost)
 

@@ -64,7 +64,7 @@ def test_a_missing_shard_is_named_and_none_may_lie_outside(copy):
         ("transformer/config.json", {"in_channels": 36}, "image-to-video"),
         ("transformer/config.json", {"text_dim": 5}, "5 text channels"),
         ("transformer/config.json", {"moe": None}, "needs a moe entry"),
-        ("transformer/config.json", {"moe": {"format": 2, "novel": 1}}, "format 2 is newer"),
+        ("transformer/config.json", {"moe": {"format": 3, "novel": 1}}, "format 3 is newer"),
         ("transformer/config.json", {"moe": {"format": 1}}, "moe.layers: Field required"),
         ("transformer/config.json", {"moe": recipe("top-k", 48, 20, [3])}, "names layer 3"),
         ("transformer/config.json", {"moe": recipe("top-k", 49, 20, [0])}, "past the model's 48 channels"),

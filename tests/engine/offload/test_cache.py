@@ -213,3 +213,12 @@ def test_memory_that_is_in_use_is_not_trimmed_over_and_over(monkeypatch):
     with host_memory.private_peak(ceiling=1):
         time.sleep(100 * host_memory.SAMPLE_SECONDS)
     assert len(trims) == 1
+
+
+def test_strips_change_pixels_so_a_device_that_is_short_of_memory_uses_them_only_when_asked(monkeypatch):
+    request = VideoRequest(prompt="a red circle", width=256, height=256, num_frames=5, num_inference_steps=1)
+    free = budgets(Engine.load(device="cpu"), request, 2)[0]
+    monkeypatch.setattr(Target, "free_memory", lambda _: free)
+    with pytest.raises(RequestError, match=r"whole frames of 256x256 cannot be decoded in .*--vae-strips"):
+        Engine.load(device="cpu").generate(request)
+    assert Engine.load(device="cpu", vae_strips=True).generate(request).stats["vae_tiles"] > 1

@@ -137,6 +137,7 @@ def test_checkpointing_and_micro_batches_change_only_rounding(checkpoint, run):
     assert_same_run(run("top-k", gradient_checkpointing=True, micro_batch=3), run("top-k"), checkpoint("top-k"))
 
 
+@pytest.mark.long
 def test_two_ranks_whole_or_sharded_match_one(checkpoint, run, data, tmp_path):
     teacher = {"teacher": str(checkpoint("wan2.1")), "gradient_checkpointing": True}
     cases = {"role-split": {}, "channel-split": {"router_warmup": 1, "shard": "always"} | teacher}

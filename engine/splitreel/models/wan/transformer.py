@@ -108,6 +108,11 @@ class WanTransformer(Transformer):
     """Wan's diffusion transformer, under diffusers' keys."""
 
     FLOAT32 = ("time_embedder", "scale_shift_table", "norm2", "router")
+    # Parts of keys that published checkpoints carry and this model does not read, with the warning that each needs.
+    IGNORED: ClassVar = {
+        ".norm_added_q.": None,
+        ".to_gate_compress.": "was trained with FastVideo's sparse attention, and runs here with dense",
+    }
     config: WanConfig
 
     def __init__(self, config: WanConfig, name: str = "transformer") -> None:

@@ -84,9 +84,11 @@ def _by_diffusers(checkpoint: Checkpoint, request: ResolvedRequest, target: Targ
 def _load_pipeline(checkpoint: Checkpoint, request: ResolvedRequest, dtype: torch.dtype) -> Any:
     """Loads each part by itself, so that diffusers reads the same files that the engine has chosen."""
     location = checkpoint.location
-    classes = {"text_encoder": transformers.UMT5EncoderModel, "vae": diffusers.AutoencoderKLWan}
+    configs = checkpoint.transformers | {"vae": checkpoint.vae}
+    classes = {name: getattr(diffusers, config.CLASSES[0]) for name, config in configs.items()}
+    classes["text_encoder"] = transformers.AutoModelForTextEncoding
     networks = {
-        name: classes.get(name, diffusers.WanTransformer3DModel).from_pretrained(
+        name: classes[name].from_pretrained(
             location.folder / name, dtype=dtype, variant=location.weights(name).variant, use_safetensors=True
         )
         for name in checkpoint.components
