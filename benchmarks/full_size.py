@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
 from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
@@ -127,7 +127,6 @@ def served(model, size, folder, environment):
     import av
 
     from server import Server, until
-    from splitreel.sampling.state import ResumeState
 
     start = time.perf_counter()
     arguments = "--model", model, "--devices", "cpu", "--save-every", 0
@@ -141,7 +140,7 @@ def served(model, size, folder, environment):
     with av.open(folder / "stream.mp4") as container:
         sizes = [f"{frame.width}x{frame.height}" for frame in container.decode(video=0)]
     facts = {"ready_seconds": ready, "streamed": f"{len(sizes)} frames of {sizes[0]}"}
-    return stats, facts, ResumeState.from_bytes(saved[0], torch.device("cpu")).latents
+    return stats, facts, load(saved[0])["latents"]
 
 
 def compared(work, ours, theirs, **notes):

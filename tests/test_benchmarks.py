@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import denoising
+import full_size
 import lossy
 import memory
 import run
@@ -103,3 +104,11 @@ def test_a_gpu_group_runs_at_toy_size(name):
             kernels = [row for row in rows if "kernel" in row and row["work"] == step["work"]]
             assert math.isclose(sum(row["share"] for row in kernels), 1)
             assert any("attention" in row["kernel"] for row in kernels)
+
+
+@pytest.mark.long
+def test_the_full_size_group_serves_a_video_that_agrees_with_diffusers():
+    served, *_ = rows = list(full_size.rows(toy=True))
+    assert served["streamed"] == "5 frames of 832x480" and served["latents_differ_by"] < 1e-4
+    (cold,) = (row for row in rows if "private_gib" in row)
+    assert cold["latents_differ_by"] < 0.05

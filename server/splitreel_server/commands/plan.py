@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from splitreel.checkpoints.checkpoint import Checkpoint
 from splitreel.options import EngineOptions
 from splitreel.planning.parallel import ParallelMode
-from splitreel.planning.planner import Planner
+from splitreel.planning.planner import Planner, plan_ranks
 from splitreel.planning.report import Rates, report
 from splitreel.request import VideoRequest
 from splitreel.units import in_units, rounded_up

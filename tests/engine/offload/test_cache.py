@@ -12,6 +12,7 @@ from live_bytes import LiveBytes
 from shapes import psnr
 from splitreel import Engine, Observer, RequestError, VideoRequest
 from splitreel.device import host_memory
+from splitreel.device.target import Target
 from splitreel.offload import buffers, transfers
 from splitreel.options import EngineOptions
 from synthetic import recipe, write_sparse, write_wan

@@ -1,6 +1,6 @@
 """Defines Wan's transformer, dense or sparse. The guidance branches are on the batch axis."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
