@@ -258,3 +258,8 @@ def test_a_request_that_cannot_fit_the_budget_is_refused_at_once(checkpoint, tmp
         cache = server.await_end(server.create())["stats"]["cache"]
         assert server.metric("splitreel_expert_cache_misses_total") == cache["misses"] > 0
         assert server.metric("splitreel_expert_cache_bytes_total") == cache["bytes_streamed"] > 0
+
+
+def test_a_blank_box_is_a_field_left_out_even_if_its_name_ends_in_prompt(demo):
+    answer = post(demo, data={"prompt": "a red circle", "truncate_prompt": "", "num_frames": "1"})
+    assert answer.json()["request"]["truncate_prompt"] is False

@@ -104,14 +104,16 @@ class TextEncoderConfig(ComponentConfig):
     def depth(self) -> int: ...
 
     @abstractmethod
-    def clean(self, prompt: str) -> str: ...
+    def clean(self, prompt: str) -> str:
+        """Normalises a prompt as the model's makers do before they tokenise it."""
 
     @abstractmethod
     def planned_tokens(self, prompts: list[str]) -> int:
         """Returns an upper bound on these prompts' token counts. It needs no tokenizer, and rarely varies."""
 
     @abstractmethod
-    def block_numbers(self) -> int: ...
+    def block_numbers(self) -> int:
+        """Counts the parameters of one block."""
 
     @abstractmethod
     def activation_bytes(self, tokens: int, size: int) -> int:

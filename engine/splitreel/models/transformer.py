@@ -15,7 +15,7 @@ from splitreel.models.config import TransformerConfig
 class TimeEmbedding(NamedTuple):
     """The embedded timestep, with one row for all branches or one for each.
 
-    TI2V has a timestep for each token, but for text-to-video they are all equal, so it needs no other form.
+    Wan2.2 TI2V 5B has a timestep for each token, but in text-to-video they are all equal, so one row serves it too.
     """
 
     embedding: Tensor  # [1 or B, D]

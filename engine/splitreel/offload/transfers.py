@@ -100,8 +100,8 @@ class CudaTransport:
     """Copies run on a side stream, ordered against the computation by events alone.
 
     A streamed weight is cast once, into pinned host memory. If the host has no room for that or the driver refuses
-    it, the others stay in the mapped file and pass through two small pinned buffers. A thread does that, so that no
-    launch waits for it.
+    it, the others stay in the mapped file and pass through two small pinned buffers. A thread issues the copies ahead
+    of time. The caller waits only if a copy has not been issued when its module's turn comes.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -78,7 +78,7 @@ class Planner:
         parallel: ParallelMode | None = None,
         rank: int = 0,
     ) -> None:
-        """With no budget, everything is resident. Only rank 0 encodes text."""
+        """With no budget, everything is resident except a large text encoder on a CPU. Only rank 0 encodes text."""
         self.checkpoint, self.budget, self.parallel, self.rank = checkpoint, budget, parallel or ParallelMode(), rank
         self.precision = Precision(device.startswith("cuda"), 4 if dtype == "float32" else 2)
         size, text, configs = self.precision.size, checkpoint.text_encoder, checkpoint.transformers
@@ -101,8 +101,9 @@ class Planner:
     ) -> list[Self]:
         return [cls(checkpoint, device, dtype, budget, parallel, rank) for rank in range(parallel.ranks)]
 
-    def smallest_budget(self, request: ResolvedRequest) -> int:
-        stages = self._activations(request, min(self.checkpoint.latent_shape(request)[3], MIN_STRIP_ROWS))
+    def smallest_budget(self, request: ResolvedRequest, whole_frames: bool = False) -> int:
+        height = self.checkpoint.latent_shape(request)[3]
+        stages = self._activations(request, height if whole_frames else min(height, MIN_STRIP_ROWS))
         peak = self.fixed_bytes + self.layout(0, DEPTHS[-1]).device_bytes + max(stages.values())
         return math.ceil((peak + 1) / USABLE)
 
@@ -185,9 +186,11 @@ def plan_ranks(planners: list[Planner], request: ResolvedRequest, allow_strips: 
     plans = {planner: planner.plan(request) for planner in neediest_first}
     strips = min(filter(None, (plan.strip_rows for plan in plans.values())), default=None)
     if strips and not allow_strips:
+        needed = rounded_up(max(planner.smallest_budget(request, whole_frames=True) for planner in planners))
         raise RequestError(
             f"whole frames of {request.width}x{request.height} cannot be decoded in "
-            f"{in_units(planners[0].budget or 0, math.floor)}: ask for a smaller size, or start with --vae-strips, "
+            f"{in_units(planners[0].budget or 0, math.floor)}, and need {needed}: "
+            "ask for a smaller size, or start with --vae-strips, "
             "which decodes them in strips and changes the pixels slightly",
             "width",
         )

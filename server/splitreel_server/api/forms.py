@@ -103,7 +103,7 @@ def _nest(pairs: Pairs) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         # A form cannot say null, so a blank box is a field left out. An empty negative prompt is a value.
-        if value == "" and not name.endswith(("prompt", "]")):
+        if value == "" and name not in ("prompt", "negative_prompt") and not name.endswith("]"):
             continue
         _insert(fields, "timesteps[]" if name == "timesteps" and repeats_timesteps else name, value)
     if isinstance(fields.get("metadata"), str):

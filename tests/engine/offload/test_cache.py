@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import time
@@ -220,6 +221,8 @@ def test_strips_change_pixels_so_a_device_that_is_short_of_memory_uses_them_only
     request = VideoRequest(prompt="a red circle", width=256, height=256, num_frames=5, num_inference_steps=1)
     free = budgets(Engine.load(device="cpu"), request, 2)[0]
     monkeypatch.setattr(Target, "free_memory", lambda _: free)
-    with pytest.raises(RequestError, match=r"whole frames of 256x256 cannot be decoded in .*--vae-strips"):
+    with pytest.raises(RequestError, match=r"whole frames of 256x256 cannot be decoded in .*--vae-strips") as refusal:
         Engine.load(device="cpu").generate(request)
     assert Engine.load(device="cpu", vae_strips=True).generate(request).stats["vae_tiles"] > 1
+    free = EngineOptions(memory_budget=re.search(r"and need (\S+):", str(refusal.value))[1]).memory_budget
+    assert Engine.load(device="cpu").generate(request).stats["vae_tiles"] == 1
